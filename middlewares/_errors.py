@@ -1,0 +1,21 @@
+"""The errors that agentkit raises on purpose. Import them from `agentkit`."""
+
+
+class AgentKitError(Exception):
+    """Base class of agentkit's errors."""
+
+
+class AgentConfigError(AgentKitError, ValueError):
+    """An agent, a middleware, a model or a client tool is set up wrongly."""
+
+
+class InvalidAnswerError(AgentKitError, ValueError):
+    """An answer does not fit its question, which stays open."""
+
+
+class StaleAnswerError(AgentKitError):
+    """An answer names a question that is not open on this thread."""
+
+
+class ThreadBusyError(AgentKitError):
+    """Another caller is running this thread. Nothing was changed; try again."""
