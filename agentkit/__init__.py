@@ -1,0 +1,23 @@
+"""Browser tools, human approval and an audit trail for LangChain agents."""
+
+from agentkit._agent import create_agent
+from agentkit.hitl._conversation import Conversation
+from agentkit.hitl._ledger import Ledger
+from agentkit.middlewares._errors import (
+    AgentConfigError,
+    AgentKitError,
+    InvalidAnswerError,
+    StaleAnswerError,
+    ThreadBusyError,
+)
+
+__all__ = [
+    "AgentConfigError",
+    "AgentKitError",
+    "Conversation",
+    "InvalidAnswerError",
+    "Ledger",
+    "StaleAnswerError",
+    "ThreadBusyError",
+    "create_agent",
+]

@@ -19,3 +19,10 @@ class StaleAnswerError(AgentKitError):
 
 class ThreadBusyError(AgentKitError):
     """Another caller is running this thread. Nothing was changed; try again."""
+
+
+def missing_extra(feature: str, extra: str) -> ImportError:
+    return ImportError(
+        f"{feature} needs agentkit's {extra!r} extra. In a clone of agentkit, run: "
+        f'pip install ".[{extra}]"'
+    )

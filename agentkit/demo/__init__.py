@@ -1,0 +1,1 @@
+"""The `agentkit demo` command. Nothing in this package is public."""

@@ -1,0 +1,3 @@
+from agentkit.demo.cli import main
+
+raise SystemExit(main())

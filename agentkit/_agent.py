@@ -1,0 +1,88 @@
+"""LangChain's `create_agent`, with agentkit's checks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
+
+import langchain.agents
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    InputAgentState,
+    OutputAgentState,
+)
+from langchain.agents.middleware.types import ContextT, ResponseT, StateT_co
+from langchain.agents.structured_output import ResponseFormat
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import SystemMessage
+from langchain_core.tools import BaseTool
+from langgraph.cache.base import BaseCache
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.store.base import BaseStore
+from langgraph.types import Checkpointer
+
+from agentkit.middlewares._client_channel import reserve_backend_names
+
+_Tools: TypeAlias = Sequence[BaseTool | Callable[..., Any] | dict[str, Any]] | None
+
+
+class _Options(TypedDict, total=False):
+    system_prompt: str | SystemMessage | None
+    checkpointer: Checkpointer | None
+    store: BaseStore | None
+    interrupt_before: list[str] | None
+    interrupt_after: list[str] | None
+    debug: bool
+    name: str | None
+    cache: BaseCache[Any] | None
+    transformers: Sequence[Any] | None
+
+
+@overload
+def create_agent(
+    model: str | BaseChatModel,
+    tools: _Tools = None,
+    *,
+    middleware: Sequence[AgentMiddleware[StateT_co, ContextT]] = (),
+    response_format: dict[str, Any],
+    state_schema: type[AgentState[dict[str, Any]]] | None = None,
+    context_schema: type[ContextT] | None = None,
+    **options: Unpack[_Options],
+) -> CompiledStateGraph[
+    AgentState[dict[str, Any]], ContextT, InputAgentState, OutputAgentState[dict[str, Any]]
+]: ...
+
+
+@overload
+def create_agent(
+    model: str | BaseChatModel,
+    tools: _Tools = None,
+    *,
+    middleware: Sequence[AgentMiddleware[StateT_co, ContextT]] = (),
+    response_format: ResponseFormat[ResponseT] | type[ResponseT] | None = None,
+    state_schema: type[AgentState[ResponseT]] | None = None,
+    context_schema: type[ContextT] | None = None,
+    **options: Unpack[_Options],
+) -> CompiledStateGraph[
+    AgentState[ResponseT], ContextT, InputAgentState, OutputAgentState[ResponseT]
+]: ...
+
+
+def create_agent(
+    model: str | BaseChatModel, tools: _Tools = None, **options: Any
+) -> CompiledStateGraph[Any, Any, Any, Any]:
+    """Build an agent. Takes the arguments of `langchain.agents.create_agent`, returns its graph.
+
+    Example:
+        ```python
+        agent = create_agent(
+            chat_tongyi("qwen-max"),
+            tools=[send_email],
+            middleware=[AuditMiddleware(), ApprovalMiddleware("send_email")],
+            checkpointer=InMemorySaver(),
+        )
+        ```
+    """
+    agent: CompiledStateGraph[Any, Any, Any, Any]
+    agent = langchain.agents.create_agent(model, tools, **options)
+    reserve_backend_names(agent)
+    return agent

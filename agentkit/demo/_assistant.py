@@ -1,0 +1,48 @@
+"""The demo's agent: a sales assistant that can look up customers and pretend to email them."""
+
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.tools import tool
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from agentkit import create_agent
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
+from agentkit.middlewares._graphs import Graph
+
+_CUSTOMERS = {
+    "张三": {"email": "zhangsan@example.com", "order": "A-1024", "status": "已发货"},
+    "李四": {"email": "lisi@example.com", "order": "A-1025", "status": "待付款"},
+}
+
+
+@tool
+def search_customer(name: str) -> dict[str, str] | str:
+    """Look up a customer's email address and latest order by name."""
+    return _CUSTOMERS.get(name) or f"没有这位客户。现有客户：{'、'.join(_CUSTOMERS)}"
+
+
+@tool
+def send_email(to: str, subject: str, body: str) -> str:
+    """Send an email."""
+    return f"已发送给 {to}：{subject}"
+
+
+def build_assistant(
+    model: BaseChatModel, checkpointer: BaseCheckpointSaver[Any], decisions: list[Any]
+) -> Graph:
+    approval = ApprovalMiddleware(
+        {
+            "send_email": {
+                "allowed_decisions": decisions,
+                "description": "An email cannot be taken back. (The demo only pretends to send.)",
+            }
+        }
+    )
+    return create_agent(
+        model,
+        tools=[search_customer, send_email],
+        system_prompt="You are a sales assistant. Use your tools. Reply in the user's language.",
+        middleware=[AuditMiddleware(), approval, ClientToolMiddleware()],
+        checkpointer=checkpointer,
+    )

@@ -1,0 +1,116 @@
+"""The demo in a terminal, which also plays the part of the browser."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+
+from agentkit import Conversation, InvalidAnswerError
+from agentkit.demo._assistant import build_assistant
+from agentkit.hitl import Answer, PendingCall, Turn, ask_in_terminal
+from agentkit.middlewares import audit_table
+from agentkit.middlewares._text import describe, printable
+from agentkit.testing import ScriptedModel, tool_call
+
+_REQUEST = "查一下张三的订单，看看我这边几点了，再发邮件告诉他已经发货。"
+_LOCAL_TIME = {
+    "name": "get_local_time",
+    "description": "Read the clock on the user's device.",
+    "inputSchema": {"type": "object", "properties": {}},
+}
+
+
+def play_script() -> None:
+    calls = [
+        tool_call("search_customer", name="张三"),
+        tool_call("get_local_time"),
+        tool_call("send_email", to="zhangsan@example.com", subject="已发货", body="订单已发出。"),
+    ]
+    chat = _conversation(ScriptedModel([["好的，我来处理。", *calls], _report]))
+    print(f"\nYou: {_REQUEST}")
+    _show_audit(_take_turn(chat, _REQUEST))
+
+
+def chat_freely(model: BaseChatModel) -> bool:
+    """Chat until input ends. Returns whether the last message was answered."""
+    chat = _conversation(model)
+    print(f"Try: {_REQUEST}\nType 'exit' to leave and see the audit trail.")
+    answered = True
+    while (text := _next_message()) is not None:
+        try:
+            _take_turn(chat, text)
+            answered = True
+        except Exception as error:  # any provider's, and the chat goes on
+            print(printable(f"\nThat failed. {describe(error)}"))
+            answered = False
+    _show_audit(chat.cancel())
+    return answered
+
+
+def _report(prompt: list[BaseMessage]) -> str:
+    results = {m.name: m for m in prompt if isinstance(m, ToolMessage)}
+    email = results["send_email"]
+    outcome = "邮件没有发出" if email.status == "error" else "邮件已发出"
+    return f"你那边的时间是 {results['get_local_time'].text}。{outcome}（{email.text}）。"
+
+
+def _conversation(model: BaseChatModel) -> Conversation:
+    return Conversation(build_assistant(model, InMemorySaver(), ["approve", "reject"]), "demo")
+
+
+def _next_message() -> str | None:
+    try:
+        while not (text := input("\nYou: ").strip()):
+            pass
+    except EOFError:
+        return None
+    return None if text.casefold() in ("exit", "quit", "退出") else text
+
+
+def _take_turn(chat: Conversation, text: str) -> Turn:
+    turn = _show(chat.stream_send(text, client_tools=[_LOCAL_TIME]))
+    while turn.pending:
+        print(f"\nPaused for: {', '.join(f'{c.name} ({c.kind})' for c in turn.pending)}")
+        try:
+            turn = _show(chat.stream_resume(*map(_answer, turn.pending)))
+        except InvalidAnswerError as error:
+            print(printable(str(error)))
+        except EOFError:
+            print("\nInput ended, so nothing is approved. Cancelling the open calls.")
+            return chat.cancel()
+    return turn
+
+
+def _answer(call: PendingCall) -> Answer:
+    if call.kind == "client_tool":
+        print(f"Running {call.name} here, as a browser would.")
+        return call.result(datetime.now().astimezone().strftime("%H:%M (UTC%z)"))
+    return ask_in_terminal(call, by="you")
+
+
+def _show(stream: Iterable[BaseMessage | Turn]) -> Turn:
+    speaking = False
+    for item in stream:
+        if isinstance(item, AIMessage):
+            if item.text:
+                print(
+                    "" if speaking else "\nAgent: ",
+                    printable(item.text),
+                    sep="",
+                    end="",
+                    flush=True,
+                )
+                speaking = True
+            continue
+        print(end="\n" if speaking else "")
+        speaking = False
+        if isinstance(item, Turn):
+            return item
+        print(printable(f"  {item.name} -> {' '.join(item.text.split())}"))
+    raise RuntimeError("The stream ended without a turn.")
+
+
+def _show_audit(turn: Turn) -> None:
+    print(f"\nAudit trail\n{audit_table(turn.state.get('audit', []))}")

@@ -1,0 +1,53 @@
+"""The `agentkit` command."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+from langchain.chat_models import init_chat_model
+from langchain_core.language_models import BaseChatModel
+
+from agentkit.demo._in_terminal import chat_freely, play_script
+from agentkit.middlewares._text import printable
+from agentkit.tongyi import chat_tongyi
+from agentkit.tongyi._key import find_api_key
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="agentkit")
+    demo = parser.add_subparsers(dest="command", required=True).add_parser(
+        "demo",
+        help="watch an agent pause for a client tool and an approval",
+        description="Plays a script offline, or chats with Qwen if DASHSCOPE_API_KEY is set.",
+    )
+    demo.add_argument("--model", help="chat with this init_chat_model string, e.g. openai:gpt-5")
+    options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Windows pipes may lack Chinese
+    try:
+        model = _choose_model(options.model)
+    except Exception as error:  # each provider has its own
+        print(printable(f"agentkit: cannot set up the model: {error}"), file=sys.stderr)
+        return 2
+    try:
+        if model is not None:
+            return 0 if chat_freely(model) else 1
+        play_script()
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _choose_model(name: str | None) -> BaseChatModel | None:
+    if name is not None and not name.casefold().startswith("qwen"):
+        model = init_chat_model(name)
+        print(f"Chatting with {name}.")
+        return model
+    if name or find_api_key():
+        name = name or "qwen-max"
+        qwen = chat_tongyi(name)
+        print(f"Chatting with Qwen ({name}).")
+        return qwen
+    print("No DASHSCOPE_API_KEY was found, so this runs offline on a scripted model.")
+    return None

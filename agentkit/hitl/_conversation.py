@@ -1,0 +1,161 @@
+"""A thread of an agent, and the safe way to pause and resume it."""
+
+import warnings
+from collections.abc import AsyncGenerator, Generator
+from functools import partial
+from typing import Any
+from uuid import UUID
+from weakref import WeakSet
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
+
+from agentkit.hitl._drivers import acall, astream, call, stream
+from agentkit.hitl._input import ClientTools, Messages, graph_input
+from agentkit.hitl._journal import Records
+from agentkit.hitl._lease import Lease, MemoryLease
+from agentkit.hitl._ledger import Ledger
+from agentkit.hitl._turns import Turns
+from agentkit.hitl._types import Answer, PendingCall, Turn
+from agentkit.middlewares._errors import AgentConfigError
+from agentkit.middlewares._graphs import Graph
+from agentkit.middlewares._steps import Steps, arun, run
+
+_MAX_THREAD_ID_CHARACTERS = 512
+_warned_about: WeakSet[BaseCheckpointSaver[Any]] = WeakSet()
+
+
+class Conversation:
+    """One thread of an agent. It keeps nothing between calls, so any process can make its own.
+
+    Methods that start with `a` are async twins. The `stream_` methods yield the model's
+    `AIMessageChunk`s and the tools' `ToolMessage`s as they come, and last of all the `Turn`.
+    While one caller runs a thread, others get `ThreadBusyError`.
+
+    Args:
+        agent: A compiled graph with a checkpointer: an agent, or a workflow around one.
+        thread_id: Names the thread in the checkpointer.
+        ledger: Extends the guarantees from this process to all that share the ledger.
+        context: The runtime context of each run.
+
+    Example:
+        ```python
+        chat = Conversation(agent, "thread-1", ledger=Ledger("sqlite:///ledger.db"))
+        turn = chat.send("给张三发一封邮件")
+        turn = chat.resume(turn.pending[0].approve(by="li"))
+        print(turn.text)
+        ```
+    """
+
+    def __init__(
+        self, agent: Graph, thread_id: str, *, ledger: Ledger | None = None, context: Any = None
+    ) -> None:
+        self._saver = checked_saver(agent, ledger)
+        name = str(thread_id) if isinstance(thread_id, str | int | UUID) else ""
+        if not 0 < len(name) <= _MAX_THREAD_ID_CHARACTERS or "\0" in name:
+            raise AgentConfigError(
+                f"thread_id must be text of 1 to {_MAX_THREAD_ID_CHARACTERS} characters, "
+                "none of them NUL."
+            )
+        self._agent, self._thread_id, self._ledger, self._context = agent, name, ledger, context
+
+    def send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
+        """Run the agent on a new message, first cancelling anything that is still open.
+
+        `client_tools` replaces the thread's client tools; `[]` removes them, `None` keeps them.
+        """
+        return call(*self._send(text_or_messages, client_tools))
+
+    def pending(self) -> list[PendingCall]:
+        """The open questions, in the model's call order. This only reads."""
+        return run(self._turns().pending())
+
+    def resume(self, *answers: Answer) -> Turn:
+        """Answer some or all of the open questions, and run on.
+
+        Raises:
+            StaleAnswerError: A question is not open, or is past its deadline.
+            InvalidAnswerError: An answer does not fit its question. None was used.
+        """
+        return call(turns := self._turns(), turns.resume(answers))
+
+    def cancel(self) -> Turn:
+        """Close the open calls as cancelled and end the run, without calling the model."""
+        return call(turns := self._turns(), turns.cancel())
+
+    def recover(self) -> Turn:
+        """Continue a run that a crash or an error cut short. On any other thread it only reads."""
+        return call(turns := self._turns(), turns.recover())
+
+    async def asend(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
+        return await acall(*self._send(text_or_messages, client_tools))
+
+    async def apending(self) -> list[PendingCall]:
+        return await arun(self._turns().pending())
+
+    async def aresume(self, *answers: Answer) -> Turn:
+        return await acall(turns := self._turns(), turns.resume(answers))
+
+    async def acancel(self) -> Turn:
+        return await acall(turns := self._turns(), turns.cancel())
+
+    async def arecover(self) -> Turn:
+        return await acall(turns := self._turns(), turns.recover())
+
+    def stream_send(
+        self, text_or_messages: Messages, client_tools: ClientTools = None
+    ) -> Generator[BaseMessage | Turn, None, None]:
+        return stream(*self._send(text_or_messages, client_tools))
+
+    def stream_resume(self, *answers: Answer) -> Generator[BaseMessage | Turn, None, None]:
+        return stream(turns := self._turns(), turns.resume(answers))
+
+    def stream_recover(self) -> Generator[BaseMessage | Turn, None, None]:
+        return stream(turns := self._turns(), turns.recover())
+
+    def astream_send(
+        self, text_or_messages: Messages, client_tools: ClientTools = None
+    ) -> AsyncGenerator[BaseMessage | Turn, None]:
+        return astream(*self._send(text_or_messages, client_tools))
+
+    def astream_resume(self, *answers: Answer) -> AsyncGenerator[BaseMessage | Turn, None]:
+        return astream(turns := self._turns(), turns.resume(answers))
+
+    def astream_recover(self) -> AsyncGenerator[BaseMessage | Turn, None]:
+        return astream(turns := self._turns(), turns.recover())
+
+    def _send(self, messages: Messages, client_tools: ClientTools) -> tuple[Turns, Steps[Turn]]:
+        turns = self._turns()
+        return turns, turns.send(partial(graph_input, self._agent, messages, client_tools))
+
+    def _turns(self) -> Turns:
+        lease: Lease
+        if self._ledger:
+            lease = self._ledger._lease(self._thread_id)
+        else:
+            # Two durable savers may well open the same database, so they share their locks.
+            store = id(self._saver) if isinstance(self._saver, InMemorySaver) else None
+            lease = MemoryLease((store, self._thread_id))
+        return Turns(self._agent, self._thread_id, self._context, Records(lease, self._saver))
+
+
+def checked_saver(agent: Graph, ledger: Ledger | None) -> BaseCheckpointSaver[Any]:
+    saver = getattr(agent, "checkpointer", None)
+    if not isinstance(saver, BaseCheckpointSaver):
+        raise AgentConfigError(
+            "A Conversation needs an agent with a checkpointer, where a pause is kept. Pass "
+            "checkpointer=InMemorySaver(), or a SQLite or PostgreSQL one, to create_agent."
+        )
+    if not isinstance(ledger, Ledger | None):
+        raise AgentConfigError(
+            'ledger must be a Ledger, as in ledger=Ledger("sqlite:///ledger.db").'
+        )
+    if ledger is None and not isinstance(saver, InMemorySaver) and saver not in _warned_about:
+        _warned_about.add(saver)
+        warnings.warn(
+            f"{type(saver).__name__} outlives this process, but with no ledger a crash or a second "
+            'process can repeat an approved call. Pass ledger=Ledger("sqlite:///ledger.db").',
+            stacklevel=3,
+        )
+    return saver

@@ -1,0 +1,113 @@
+"""Carry out the steps of a turn, and always let go of the thread afterwards."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from contextlib import aclosing, closing
+from typing import Any, TypeVar
+
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
+
+from agentkit.hitl._turns import RunGraph, Turns
+from agentkit.hitl._types import Turn
+from agentkit.middlewares._steps import Steps, arun, run
+
+T = TypeVar("T")
+
+_STREAM: dict[str, Any] = {"stream_mode": "messages", "subgraphs": True}
+_NODE_HOOKS = (".before_agent", ".before_model", ".after_model", ".after_agent")
+_tasks: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+
+
+def call(turns: Turns, steps: Steps[T]) -> T:
+    try:
+        return run(steps, lambda step: turns.agent.invoke(step.input, **step.options))
+    finally:
+        turns.records.lease.release()
+
+
+def stream(turns: Turns, steps: Steps[Turn]) -> Generator[BaseMessage | Turn, None, None]:
+    advance: Callable[[Any], Any] = steps.send
+    outcome: Any = None
+    try:
+        while True:
+            try:
+                step = advance(outcome)
+            except StopIteration as done:
+                turn: Turn = done.value
+                break
+            advance, outcome = steps.send, None
+            try:
+                if isinstance(step, RunGraph):
+                    parts: Any = turns.agent.stream(step.input, **step.options, **_STREAM)
+                    with closing(parts):
+                        yield from (part[1][0] for part in parts if _is_for_the_user(*part))
+                else:
+                    outcome = step.blocking()
+            except Exception as error:
+                advance, outcome = steps.throw, error
+    finally:
+        turns.records.lease.release()
+    yield turn
+
+
+async def acall(
+    turns: Turns, steps: Steps[T], emit: Callable[[BaseMessage], object] | None = None
+) -> T:
+    async def run_graph(step: RunGraph) -> None:
+        if emit is None:
+            await turns.agent.ainvoke(step.input, **step.options)
+            return
+        parts: Any = turns.agent.astream(step.input, **step.options, **_STREAM)
+        async with aclosing(parts):
+            async for part in parts:
+                if _is_for_the_user(*part):
+                    emit(part[1][0])
+
+    async def work() -> T:
+        try:
+            return await arun(steps, run_graph)
+        finally:
+            await asyncio.shield(asyncio.to_thread(turns.records.lease.release))
+
+    # Servers cancel a request at every await. In a task of its own the run is cancelled once,
+    # and can finish writing before the thread is released.
+    task = _start(work())
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await _stop(task)
+
+
+async def astream(turns: Turns, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:
+    messages: asyncio.Queue[BaseMessage | None] = asyncio.Queue()
+    task = _start(acall(turns, steps, messages.put_nowait))
+    task.add_done_callback(lambda _: messages.put_nowait(None))
+    try:
+        while (message := await messages.get()) is not None:
+            yield message
+        yield task.result()
+    finally:
+        await _stop(task)
+
+
+def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+async def _stop(task: asyncio.Task[Any]) -> None:
+    if task.cancel():
+        await asyncio.wait([task])
+
+
+def _is_for_the_user(namespace: tuple[str, ...], part: tuple[BaseMessage, dict[str, Any]]) -> bool:
+    """Leave out sub-agents, and the models that tools and node hooks call for themselves."""
+    message, metadata = part
+    node = metadata.get("langgraph_node", "")
+    if any(outer.startswith("tools:") for outer in namespace):
+        return False
+    if isinstance(message, AIMessageChunk) and node.endswith(_NODE_HOOKS):
+        return False
+    return isinstance(message, ToolMessage) or (isinstance(message, AIMessage) and node != "tools")

@@ -1,0 +1,99 @@
+"""Pending calls, answers and turns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, TypeAlias
+
+Kind: TypeAlias = Literal["approval", "client_tool", "interrupt"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer for `Conversation.resume`. The methods of `PendingCall` make them.
+
+    Attributes:
+        id: The question that it answers.
+        kind: The kind of question that it fits.
+        value: What LangGraph resumes with.
+    """
+
+    id: str
+    kind: Kind
+    value: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class PendingCall:
+    """A question that a paused thread is waiting on.
+
+    Making an answer changes nothing; `Conversation.resume` checks it and acts on it.
+
+    Attributes:
+        id: Names this one question, for ever.
+        kind: `"approval"`, `"client_tool"`, or `"interrupt"` for any other `interrupt()`.
+        name: The tool's name; for an interrupt, that of the graph node.
+        args: The tool's arguments.
+        tool_call_id: The provider's id for the call, which need not be unique.
+        description: For an approval, what to show the reviewer.
+        allowed_decisions: For an approval, the decisions that it takes.
+        expires_at: For an approval, its deadline if it has one.
+        value: For an interrupt, the value that it was raised with.
+    """
+
+    id: str
+    kind: Kind
+    name: str
+    args: dict[str, Any] = field(default_factory=dict)
+    tool_call_id: str | None = None
+    description: str = ""
+    allowed_decisions: tuple[str, ...] = ()
+    expires_at: datetime | None = None
+    value: Any = None
+
+    def approve(self, *, by: str | None = None) -> Answer:
+        """Run the call as proposed. `by` names the reviewer in the audit."""
+        return self._decide("approve", by)
+
+    def edit(self, args: Mapping[str, Any], *, by: str | None = None) -> Answer:
+        """Run the call with `args` in place of all the proposed arguments."""
+        given = dict(args) if isinstance(args, Mapping) else args
+        return self._decide("edit", by, edited_action={"name": self.name, "args": given})
+
+    def reject(self, message: str | None = None, *, by: str | None = None) -> Answer:
+        """Do not run the call. The model reads `message` as the reason."""
+        return self._decide("reject", by, **({} if message is None else {"message": message}))
+
+    def respond(self, message: str, *, by: str | None = None) -> Answer:
+        """Do not run the call. The model reads `message` as its result."""
+        return self._decide("respond", by, message=message)
+
+    def result(self, value: Any) -> Answer:
+        """Answer a client tool with any JSON value."""
+        return Answer(self.id, "client_tool", {"result": value})
+
+    def error(self, message: str) -> Answer:
+        """Say that a client tool failed."""
+        return Answer(self.id, "client_tool", {"error": message})
+
+    def answer(self, value: Any) -> Answer:
+        """Answer an interrupt: its `interrupt()` call returns `value`."""
+        return Answer(self.id, "interrupt", value)
+
+    def _decide(self, decision: str, by: str | None, **details: Any) -> Answer:
+        return Answer(self.id, "approval", {"type": decision, "by": by, **details})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """Where a thread stands once it has stopped running.
+
+    Attributes:
+        text: The model's latest words since the user last spoke, or `""`.
+        pending: The open questions, in the model's call order. Empty once the run is over.
+        state: The graph's output keys, such as `messages` and `audit`.
+    """
+
+    text: str
+    pending: list[PendingCall]
+    state: dict[str, Any] = field(repr=False)

@@ -1,0 +1,229 @@
+"""A chat model that plays a script."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+from langchain_core.callbacks import CallbackManagerForLLMRun
+from langchain_core.exceptions import ModelInvalidRequestError
+from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall, ToolMessage
+from langchain_core.messages.tool import tool_call_chunk
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
+from langchain_core.runnables import Runnable, ensure_config
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import Field, PrivateAttr
+
+from agentkit.middlewares._errors import AgentConfigError
+
+FixedReply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | AIMessage | BaseException
+Reply: TypeAlias = FixedReply | Callable[[list[BaseMessage]], FixedReply]
+
+_POSITION_KEY = "script_position"
+
+
+def tool_call(
+    name: str,
+    args: Mapping[str, Any] | None = None,
+    /,
+    *,
+    call_id: str | None = None,
+    **kwargs: Any,
+) -> ToolCall:
+    """A tool call for a script. With no `call_id` it gets a new id each time it is played.
+
+    Example:
+        ```python
+        tool_call("get_weather", city="北京")
+        tool_call("get_weather", {"city": "北京"}, call_id="call_1")
+        ```
+    """
+    return ToolCall(name=name, args={**(args or {}), **kwargs}, id=call_id, type="tool_call")
+
+
+class ScriptedModel(BaseChatModel):
+    """A chat model for tests and demos. It finds its place in the script from the prompt alone.
+
+    The next reply is the one after the last that the prompt holds, so one model serves any number
+    of threads, and a new one continues a thread after a restart.
+
+    Args:
+        replies: Each is text, a `tool_call`, a list of those for one message, an `AIMessage`, an
+            exception, or a function from the prompt to any of these. An exception is raised once
+            for each thread; the next try gets the reply after it.
+        repeat: Start again at the end of the script, instead of failing.
+
+    Attributes:
+        prompts: The messages of each call so far.
+        offered_tools: The tools bound at each call, as OpenAI function definitions.
+
+    Example:
+        ```python
+        ScriptedModel([tool_call("get_weather", city="北京"), lambda prompt: prompt[-1].text])
+        ```
+    """
+
+    replies: list[Any]
+    repeat: bool = False
+    model_name: str = "scripted"
+    prompts: list[list[BaseMessage]] = Field(default_factory=list, repr=False)
+    offered_tools: list[list[dict[str, Any]]] = Field(default_factory=list, repr=False)
+    _raised: set[tuple[str | None, int]] = PrivateAttr(default_factory=set)
+
+    def __init__(self, replies: Sequence[Reply], **kwargs: Any) -> None:
+        if not isinstance(replies, list | tuple):
+            raise AgentConfigError(
+                'ScriptedModel takes a list of replies: ScriptedModel(["你好"]).'
+            )
+        fields: dict[str, Any] = {"replies": list(replies), **kwargs}
+        super().__init__(**fields)
+
+    @property
+    def _llm_type(self) -> str:
+        return "scripted"
+
+    def bind_tools(
+        self, tools: Sequence[Any], *, tool_choice: str | None = None, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, AIMessage]:
+        return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **kwargs)
+
+    def _generate(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> ChatResult:
+        return ChatResult(generations=[ChatGeneration(message=self._reply(messages, kwargs))])
+
+    def _stream(
+        self,
+        messages: list[BaseMessage],
+        stop: list[str] | None = None,
+        run_manager: CallbackManagerForLLMRun | None = None,
+        **kwargs: Any,
+    ) -> Iterator[ChatGenerationChunk]:
+        for chunk in _chunks(self._reply(messages, kwargs)):
+            yield ChatGenerationChunk(message=chunk)
+
+    def _reply(self, prompt: list[BaseMessage], options: dict[str, Any]) -> AIMessage:
+        self.prompts.append(list(prompt))
+        self.offered_tools.append([tool.get("function", tool) for tool in options.get("tools", ())])
+        _check_history(prompt)
+        thread = ensure_config().get("configurable", {}).get("thread_id") or prompt[0].id
+        position = _next_position(prompt)
+        while (thread, position) in self._raised:
+            position += 1
+        if position >= len(self.replies) and not (self.repeat and self.replies):
+            raise ModelInvalidRequestError(
+                f"The script ran out: it has {len(self.replies)} replies, and reply "
+                f"{position + 1} was asked for, after {prompt[-1].text[:200]!r}. Add a reply."
+            )
+        reply = self.replies[position % len(self.replies)]
+        if isinstance(reply, BaseException):
+            self._raised.add((thread, position))
+        message = _as_message(reply(list(prompt)) if callable(reply) else reply)
+        message.response_metadata = {
+            "model_name": self.model_name,
+            "finish_reason": "tool_calls" if message.tool_calls else "stop",
+            **message.response_metadata,
+            _POSITION_KEY: position,
+        }
+        if message.usage_metadata is None:
+            read = count_tokens_approximately(prompt)
+            written = count_tokens_approximately([message])
+            message.usage_metadata = {
+                "input_tokens": read,
+                "output_tokens": written,
+                "total_tokens": read + written,
+            }
+        return message
+
+
+def _next_position(prompt: list[BaseMessage]) -> int:
+    replies = [message for message in prompt if isinstance(message, AIMessage)]
+    played = [m.response_metadata[_POSITION_KEY] for m in replies if _was_played(m)]
+    return int(played[-1]) + 1 if played else 0
+
+
+def _was_played(message: AIMessage) -> bool:
+    return _POSITION_KEY in message.response_metadata
+
+
+def _as_message(reply: object) -> AIMessage:
+    if isinstance(reply, BaseException):
+        raise reply
+    if isinstance(reply, AIMessage):
+        return reply.model_copy(deep=True)
+    parts: Sequence[Any] = reply if isinstance(reply, list | tuple) else [reply]
+    calls = [part for part in parts if not isinstance(part, str)]
+    if not all(isinstance(call, dict) and {"name", "args"} <= call.keys() for call in calls):
+        raise AgentConfigError(
+            f"{reply!r} is not a reply. Use text, tool_call(...), a list of those, an AIMessage, "
+            "an exception or a function of the prompt."
+        )
+    return AIMessage(
+        "".join(part for part in parts if isinstance(part, str)),
+        tool_calls=[
+            {**deepcopy(call), "id": f"call_{uuid4().hex[:12]}"}
+            if call.get("id") is None
+            else deepcopy(call)
+            for call in calls
+        ],
+    )
+
+
+def _check_history(prompt: list[BaseMessage]) -> None:
+    """Refuse what providers refuse: a call with no result after it, or a result with no call."""
+    waiting: list[str | None] = []
+    for message in [*prompt, None]:
+        if isinstance(message, ToolMessage):
+            if message.tool_call_id not in waiting:
+                raise ModelInvalidRequestError(
+                    f"Invalid history: the tool message for {message.tool_call_id!r} follows no "
+                    "open tool call."
+                )
+            waiting.remove(message.tool_call_id)
+        elif waiting:
+            raise ModelInvalidRequestError(
+                f"Invalid history: the tool calls {waiting} have no tool message after them."
+            )
+        elif isinstance(message, AIMessage):
+            malformed = [call["id"] for call in message.invalid_tool_calls if call["id"]]
+            waiting = [call["id"] for call in message.tool_calls] + list(malformed)
+
+
+def _chunks(message: AIMessage) -> Iterator[AIMessageChunk]:
+    content = message.content
+    for piece in _pieces(content) if isinstance(content, str) else [content]:
+        yield AIMessageChunk(content=piece)
+    calls: list[Any] = [
+        *(
+            {**call, "args": json.dumps(call["args"], ensure_ascii=False)}
+            for call in message.tool_calls
+        ),
+        *message.invalid_tool_calls,
+    ]
+    for index, call in enumerate(calls):
+        opening = tool_call_chunk(name=call["name"], id=call["id"], args="", index=index)
+        yield AIMessageChunk(content="", tool_call_chunks=[opening])
+        for piece in _pieces(call["args"] or ""):
+            yield AIMessageChunk(
+                content="", tool_call_chunks=[tool_call_chunk(args=piece, index=index)]
+            )
+    yield AIMessageChunk(
+        content="",
+        additional_kwargs=message.additional_kwargs,
+        response_metadata=message.response_metadata,
+        usage_metadata=message.usage_metadata,
+        chunk_position="last",
+    )
+
+
+def _pieces(text: str) -> list[str]:
+    size = max(4, len(text) // 50)
+    return re.findall(f".{{1,{size}}}", text, flags=re.DOTALL)

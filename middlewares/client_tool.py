@@ -1,0 +1,136 @@
+"""Tools that run in the browser."""
+
+import logging
+from typing import Annotated, Any, NotRequired
+
+from langchain.agents.middleware import AgentState, ModelCallResult, ModelRequest, ToolCallRequest
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool
+from langgraph.types import interrupt
+from pydantic import AfterValidator, WithJsonSchema
+
+from ._call_record import CallRecord, call_or_cancel
+from ._client_channel import ClientToolsChannel, JustDeclared
+from ._client_definitions import Definition, checked_json, name_clash
+from ._errors import AgentConfigError
+from ._messages import error_message, with_call_ids
+from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls
+
+logger = logging.getLogger("agentkit")
+
+MAX_RESULT_BYTES = 1024 * 1024
+MAX_RESULT_DEPTH = 100
+
+
+class ClientToolState(AgentState[Any]):
+    client_tools: NotRequired[Annotated[list[Definition], ClientToolsChannel]]
+
+
+class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
+    """Offers the model the thread's `client_tools`, and pauses for the client to run them.
+
+    Example:
+        ```python
+        agent = create_agent(model, middleware=[ClientToolMiddleware()], checkpointer=saver)
+        chat = Conversation(agent, "thread-1")
+        turn = chat.send("我在哪？", client_tools=[{"name": "locate", "description": "定位"}])
+        turn = chat.resume(turn.pending[0].result({"city": "上海"}))
+        ```
+    """
+
+    state_schema = ClientToolState
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+        if offered := _offered(request):
+            request = request.override(tools=[*request.tools, *offered])
+        return with_call_ids((yield request))
+
+    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        if (definition := client_definition(request)) is None:
+            result: ToolResult = yield request
+            return result
+        record = CallRecord.of(request)
+        record.in_browser = True
+        tool = _ClientTool(
+            name=definition["name"],
+            description=definition["description"],
+            args_schema=definition["parameters"],
+            record=record,
+        )
+        # Going through the handler lets inner middleware treat this like any other tool.
+        return (yield from call_or_cancel(request.override(tool=tool), record))
+
+
+def _offered(request: ModelRequest[Any]) -> list[dict[str, Any]]:
+    declared: Any = request.state.get("client_tools") or []
+    if not declared and not isinstance(declared, JustDeclared):
+        return []
+    if isinstance(declared, JustDeclared) and declared.refusal:
+        raise AgentConfigError(declared.refusal)
+    taken = {tool_name(tool) for tool in request.tools}
+    for name in (definition["name"] for definition in declared if definition["name"] in taken):
+        if isinstance(declared, JustDeclared):
+            raise AgentConfigError(name_clash(name))
+        logger.warning("%s The model is offered the backend tool alone.", name_clash(name))
+    return [{"type": "function", "function": d} for d in declared if d["name"] not in taken]
+
+
+def tool_name(tool: BaseTool | dict[str, Any]) -> str | None:
+    return tool.name if isinstance(tool, BaseTool) else tool.get("function", tool).get("name")
+
+
+def client_definition(request: ToolCallRequest) -> Definition | None:
+    """The definition behind a call, unless a backend tool has its name."""
+    if request.tool is not None and not isinstance(request.tool, _ClientTool):
+        return None
+    declared = request.state.get("client_tools") or ()
+    return next((d for d in declared if d["name"] == request.tool_call["name"]), None)
+
+
+def read_client_answer(answer: object) -> tuple[str, bool]:
+    """The text that the model will read and whether it is an error, or a `ValueError`."""
+    if not isinstance(answer, dict) or answer.keys() not in ({"result"}, {"error"}):
+        raise ValueError('answer with {"result": value} or {"error": text}')
+    ((key, value),) = answer.items()
+    if key == "error" and not isinstance(value, str):
+        raise ValueError("the error must be text")
+    try:
+        text = checked_json(value, max_bytes=MAX_RESULT_BYTES, max_depth=MAX_RESULT_DEPTH)
+    except ValueError as error:
+        raise ValueError(f"the {key} {error}") from None
+    return text, key == "error"
+
+
+# LangGraph leaves the question open when an answer fails this validation.
+_ClientAnswer: Any = Annotated[
+    Any,
+    AfterValidator(read_client_answer),
+    WithJsonSchema(
+        {
+            "type": "object",
+            "properties": {"result": {}, "error": {"type": "string"}},
+            "oneOf": [{"required": ["result"]}, {"required": ["error"]}],
+        }
+    ),
+]
+
+
+class _ClientTool(BaseTool):
+    args_schema: dict[str, Any]
+    record: CallRecord
+
+    def _run(self, /, **args: Any) -> ToolMessage:
+        from ._json_schema import mismatches  # jsonschema is slow to import
+
+        call_id = self.record.call["id"]
+        if problems := mismatches(self.args_schema, args):
+            text = f"Invalid arguments for {self.name}: {'; '.join(problems)}"
+            failed = True
+        else:
+            self.record.executed_args = args
+            question = {"client_tool_call": {"id": call_id, "name": self.name, "args": args}}
+            text, failed = interrupt(question, response_schema=_ClientAnswer)
+        if failed:
+            # Not every provider passes on a message's status, so the text says it too.
+            return error_message(self.record.call, f"Error: {text}")
+        return ToolMessage(text, tool_call_id=call_id, name=self.name)

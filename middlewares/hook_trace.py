@@ -1,0 +1,109 @@
+"""See the order in which hooks run."""
+
+import operator
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Annotated, Any, NotRequired
+
+from langchain.agents.middleware import (
+    AgentState,
+    ExtendedModelResponse,
+    ModelCallResult,
+    ModelRequest,
+    Runtime,
+    ToolCallRequest,
+)
+from langchain.agents.middleware.types import OmitFromSchema
+from langgraph.types import Command
+
+from ._errors import AgentConfigError
+from ._messages import with_update
+from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls
+
+_OUTPUT_ONLY = OmitFromSchema(output=False)
+
+# LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
+# outermost tracer of a task collects the visits of the inner ones and writes them all.
+_collecting: ContextVar[tuple[object, list[dict[str, Any]]] | None] = ContextVar(
+    "agentkit_hook_visits", default=None
+)
+
+
+def _latest(_: str, new: str) -> str:
+    return new
+
+
+class HookTraceState(AgentState[Any]):
+    hook_count: NotRequired[Annotated[int, _OUTPUT_ONLY, operator.add]]
+    last_hook: NotRequired[Annotated[str, _OUTPUT_ONLY, _latest]]
+    hook_trace: NotRequired[Annotated[list[dict[str, Any]], _OUTPUT_ONLY, operator.add]]
+
+
+class HookTraceMiddleware(WrapsModelCalls, WrapsToolCalls):
+    """Records each of the six hooks in `hook_count`, `last_hook` and `hook_trace`.
+
+    It is for learning and debugging: its node hooks add two graph steps to every model turn.
+
+    Example:
+        ```python
+        agent = create_agent(model, middleware=[HookTraceMiddleware("A"), HookTraceMiddleware("B")])
+        agent.invoke({"messages": "你好"})["hook_trace"][0]
+        # {"middleware": "A", "hook": "before_agent", "messages": 1}
+        ```
+    """
+
+    state_schema = HookTraceState
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name or set(name) & set(":|"):
+            raise AgentConfigError(
+                f"HookTraceMiddleware({name!r}) needs a name without ':' or '|', such as 'A'."
+            )
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    # LangGraph calls these in async runs too, so they need no twins.
+    def before_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any]:
+        return _update([self._visit("before_agent", state)])
+
+    def before_model(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any]:
+        return _update([self._visit("before_model", state)])
+
+    def after_model(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any]:
+        return _update([self._visit("after_model", state)])
+
+    def after_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any]:
+        return _update([self._visit("after_agent", state)])
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+        response, update = yield from self._around("wrap_model_call", request)
+        return ExtendedModelResponse(response, Command(update=update) if update else None)
+
+    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        result, update = yield from self._around("wrap_tool_call", request)
+        return with_update(result, update) if update else result
+
+    def _around(
+        self, hook: str, request: ModelRequest[Any] | ToolCallRequest
+    ) -> Steps[tuple[Any, dict[str, Any] | None]]:
+        task, outer = request.runtime.execution_info, _collecting.get()
+        visits = [self._visit(hook, request.state)]
+        if outer and outer[0] == task:
+            outer[1].extend(visits)
+            return (yield request), None
+        token = _collecting.set((task, visits))
+        try:
+            return (yield request), _update(visits)
+        finally:
+            _collecting.reset(token)
+
+    def _visit(self, hook: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {"middleware": self.name, "hook": hook, "messages": len(state["messages"])}
+
+
+def _update(visits: list[dict[str, Any]]) -> dict[str, Any]:
+    last = "{middleware}.{hook}".format(**visits[-1])
+    return {"hook_count": len(visits), "last_hook": last, "hook_trace": visits}
