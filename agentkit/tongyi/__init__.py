@@ -1,0 +1,9 @@
+"""Qwen models on Alibaba Cloud's DashScope service.
+
+The SDK is slow to import, so it loads on the first call of either function.
+"""
+
+from agentkit.tongyi._factory import chat_tongyi
+from agentkit.tongyi._tokens import count_tokens
+
+__all__ = ["chat_tongyi", "count_tokens"]

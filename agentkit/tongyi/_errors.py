@@ -1,0 +1,121 @@
+"""Turns the SDK's failures into LangChain's typed model errors.
+
+Each is also a `DashScopeError`, which gives it `code`, `status_code` and `request_id`.
+"""
+
+import httpx
+from dashscope.v2.errors import APIConnectionError, APITimeoutError, DashScopeError
+from langchain_core import exceptions
+from pydantic import SecretStr
+
+from agentkit.middlewares._errors import AgentConfigError
+
+
+class QwenAuthenticationError(DashScopeError, exceptions.ModelAuthenticationError):
+    """The key is wrong, or from another region."""
+
+
+class QwenPermissionDeniedError(DashScopeError, exceptions.ModelPermissionDeniedError):
+    """The account may not use this model, or is unpaid."""
+
+
+class QwenInvalidRequestError(DashScopeError, exceptions.ModelInvalidRequestError):
+    """The request is malformed, or was stopped by moderation."""
+
+
+class QwenConfigError(QwenInvalidRequestError, AgentConfigError):
+    """A call has a wrong option. As a model error it passes through `ModelRetryMiddleware`."""
+
+
+class QwenContextOverflowError(QwenInvalidRequestError, exceptions.ContextOverflowError):
+    """The input is too long."""
+
+
+class QwenNotFoundError(DashScopeError, exceptions.ModelNotFoundError):
+    """There is no such model."""
+
+
+class QwenRateLimitError(DashScopeError, exceptions.ModelRateLimitError):
+    """The account is throttled."""
+
+
+class QwenAPIError(DashScopeError, exceptions.ModelAPIError):
+    """The service failed."""
+
+
+class QwenConnectionError(DashScopeError, exceptions.ModelConnectionError):
+    """The service cannot be reached."""
+
+
+class QwenTimeoutError(DashScopeError, exceptions.ModelTimeoutError):
+    """The service went silent."""
+
+
+class QwenIncompleteStreamError(DashScopeError, exceptions.IncompleteStreamError):
+    """The reply stopped short."""
+
+
+class QwenRefusalError(DashScopeError, exceptions.ModelRefusalError):
+    """The model would not make a tool call that was required."""
+
+
+# The code decides before the status, which is 200 for an error inside a stream.
+# The first row with a part of the code wins.
+_BY_CODE: tuple[tuple[tuple[str, ...], type[DashScopeError]], ...] = (
+    (("InvalidParameter", "DataInspectionFailed"), QwenInvalidRequestError),
+    (("InvalidApiKey",), QwenAuthenticationError),
+    (("AccessDenied", "Arrearage", "FreeTierOnly"), QwenPermissionDeniedError),
+    (("ModelNotFound", "Model.NotExist"), QwenNotFoundError),
+    (("Throttling",), QwenRateLimitError),
+    (("InternalError", "TimeOut", "Timeout", "Unavailable", "ModelServingError"), QwenAPIError),
+)
+_BY_STATUS: dict[int | None, type[DashScopeError]] = {
+    401: QwenAuthenticationError,
+    403: QwenPermissionDeniedError,
+    404: QwenNotFoundError,
+    408: QwenTimeoutError,
+    429: QwenRateLimitError,
+}
+_HINTS: dict[type[DashScopeError], str] = {
+    QwenAuthenticationError: "Check the key, and that region= names the region that issued it.",
+    QwenNotFoundError: "Check the model's name, the region and that base_url ends in /api/v1.",
+    QwenConnectionError: "Check the network, any proxy and base_url.",
+    QwenTimeoutError: "Try again, or raise timeout=.",
+    QwenIncompleteStreamError: "The reply is incomplete; try again.",
+}
+
+
+def typed_error(
+    error: DashScopeError | httpx.RequestError, key: SecretStr, request_id: str | None
+) -> DashScopeError:
+    """Return the model error for a failure, with the key removed in case it was echoed."""
+    kind = _classify(error)
+    source = error if isinstance(error, DashScopeError) else DashScopeError(repr(error))
+    message = str(source.message).replace(key.get_secret_value(), "***")
+    return kind(
+        f"{message} ({_HINTS[kind]})" if kind in _HINTS else message,
+        code=source.code,
+        status_code=source.status_code,
+        request_id=source.request_id or request_id,
+        headers={name: value for name, value in source.headers.items() if name == "retry-after"},
+    )
+
+
+def _classify(error: DashScopeError | httpx.RequestError) -> type[DashScopeError]:
+    if isinstance(error, APITimeoutError | httpx.TimeoutException):
+        return QwenTimeoutError
+    if isinstance(error, APIConnectionError):
+        return QwenConnectionError
+    # Once a stream is open the SDK lets httpx's errors through; a broken frame has no status.
+    if isinstance(error, httpx.RequestError) or error.status_code is None:
+        return QwenIncompleteStreamError
+    if "Range of input length" in error.message:
+        return QwenContextOverflowError
+    if "Model not exist" in error.message:
+        return QwenNotFoundError
+    for parts, kind in _BY_CODE:
+        if any(part in str(error.code) for part in parts):
+            return kind
+    if error.status_code >= 500:
+        return QwenAPIError
+    return _BY_STATUS.get(error.status_code, QwenInvalidRequestError)

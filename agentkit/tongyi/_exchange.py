@@ -1,0 +1,195 @@
+"""Decides what to send for one model call. It does no I/O, so sync and async share it."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+from dashscope.v2.errors import DashScopeError
+from langchain_core.exceptions import ModelAPIError, ModelError, ModelRateLimitError
+from langchain_core.messages import AIMessageChunk, UsageMetadata
+from langchain_core.messages.ai import add_usage
+from langchain_core.outputs import ChatGenerationChunk
+from pydantic import SecretStr
+from tenacity import (
+    RetryCallState,
+    before_sleep_log,
+    retry_if_exception,
+    stop_after_attempt,
+    wait_exponential_jitter,
+)
+
+from agentkit.tongyi._errors import QwenRefusalError, typed_error
+from agentkit.tongyi._messages import has_images
+from agentkit.tongyi._reply import Reply
+
+PROVIDER = "tongyi"
+
+_logger = logging.getLogger("agentkit.tongyi")
+_backoff = wait_exponential_jitter(max=8)
+_LONGEST_WAIT = 60
+_REMINDER = "Give your answer by calling one of these tools, not as text: {names}."
+
+
+@dataclass
+class Habits:
+    """What the service has shown about one model, kept to spare the next call a refusal."""
+
+    multimodal: bool
+    takes_forced_choice: bool = True
+
+
+@dataclass(repr=False)
+class Exchange:
+    """One model call. It takes several requests if one is retried, rerouted or needs a reminder."""
+
+    model: str
+    messages: list[dict[str, Any]]
+    parameters: dict[str, Any]
+    must_call_tool: bool
+    key: SecretStr
+    timeout: float
+    max_retries: int
+    habits: Habits
+    first_call_index: int
+    # Chunks that the caller has seen cannot be taken back, which rules out sending again.
+    live: bool
+
+    def __post_init__(self) -> None:
+        self.done = False
+        self._reply = Reply(self.first_call_index)
+        self._usage: UsageMetadata | None = None
+        self._multimodal = self.habits.multimodal or has_images(self.messages)
+        self._rerouted = self._reminded = self._forced = False
+
+    @property
+    def retry_policy(self) -> dict[str, Any]:
+        """Arguments for tenacity. The SDK's own retries do not cover streams."""
+        return {
+            "retry": retry_if_exception(self._should_retry),
+            "stop": stop_after_attempt(self.max_retries + 1),
+            "wait": _wait,
+            "before_sleep": before_sleep_log(_logger, logging.INFO),
+            "reraise": True,
+        }
+
+    def send(self, client: Any) -> Any:
+        """Start a request: returns a stream, or an awaitable of one from an async client."""
+        self._reply = Reply(self.first_call_index)
+        resource = client.multimodal.chat if self._multimodal else client.chat.completions
+        # Always a stream, since thinking and omni models refuse anything else.
+        return resource.create(
+            model=self.model,
+            messages=self.messages,
+            stream=True,
+            parameters=self.parameters | self._forced_choice(),
+            api_key=self.key.get_secret_value(),
+            timeout=self.timeout,
+        )
+
+    def read(self, frame: Any) -> list[ChatGenerationChunk]:
+        """Return the chunks to pass on for one frame."""
+        chunks = self._reply.read(frame)
+        return [ChatGenerationChunk(message=chunk) for chunk in chunks] if self.live else []
+
+    def finish(self) -> list[ChatGenerationChunk]:
+        """Return the chunks left after a stream's end, and decide whether the call is done."""
+        reply = self._reply
+        chunks = ([] if self.live else reply.chunks) + reply.close()
+        self.habits.multimodal = self._multimodal
+        if reply.usage:
+            self._usage = add_usage(self._usage, reply.usage)
+        if self.must_call_tool and not reply.arguments:
+            self._remind()
+        else:
+            self.done = True
+            chunks.append(self._last_chunk())
+        return [ChatGenerationChunk(message=chunk) for chunk in chunks]
+
+    @contextmanager
+    def handling_errors(self) -> Iterator[None]:
+        """Raise typed errors, except for a refusal that a changed request can avoid."""
+        try:
+            yield
+        except ModelError:
+            raise
+        except (DashScopeError, httpx.RequestError) as failure:
+            error = typed_error(failure, self.key, self._reply.request_id)
+            if not (self._can_send_again and self._adapt_to(error)):
+                # The cause could hold the key.
+                raise error from None
+
+    @property
+    def _can_send_again(self) -> bool:
+        return not (self.live and self._reply.chunks)
+
+    def _should_retry(self, error: BaseException) -> bool:
+        return isinstance(error, ModelRateLimitError | ModelAPIError) and self._can_send_again
+
+    def _adapt_to(self, error: DashScopeError) -> bool:
+        # "url error" is how the service says that the model lives on its other path.
+        if "url error" in error.message and has_images(self.messages):
+            error.message += (
+                f" (The messages hold an image, which {self.model} does not seem to accept. "
+                "Use a vision model such as qwen-vl-max.)"
+            )
+        elif "url error" in error.message and not self._rerouted:
+            self._rerouted, self._multimodal = True, not self._multimodal
+            return True
+        # Some models think by default, and thinking rules out a forced choice.
+        elif "tool_choice" in error.message and self._forced:
+            self.habits.takes_forced_choice = False
+            return True
+        return False
+
+    def _forced_choice(self) -> dict[str, Any]:
+        # The service can force one named tool, but not "any of these".
+        self._forced = (
+            self.must_call_tool
+            and len(self._tool_names) == 1
+            and self.habits.takes_forced_choice
+            and not self.parameters.get("enable_thinking")
+        )
+        if not self._forced:
+            return {}
+        return {"tool_choice": {"type": "function", "function": {"name": self._tool_names[0]}}}
+
+    @property
+    def _tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self.parameters["tools"]]
+
+    def _remind(self) -> None:
+        names = ", ".join(self._tool_names)
+        if self._reminded:
+            raise QwenRefusalError(
+                f"{self.model} had to call one of {names}, but twice answered in text. Say in "
+                "the prompt which tool gives the answer, or use another model.",
+                request_id=self._reply.request_id,
+            )
+        self._reminded = True
+        self.messages = [
+            *self.messages,
+            {"role": "assistant", "content": self._reply.text},
+            {"role": "user", "content": _REMINDER.format(names=names)},
+        ]
+
+    def _last_chunk(self) -> AIMessageChunk:
+        return AIMessageChunk(
+            content="",
+            usage_metadata=self._usage,
+            response_metadata={
+                "model_provider": PROVIDER,
+                "model_name": self.model,
+                "finish_reason": self._reply.finish_reason,
+                "request_id": self._reply.request_id,
+            },
+            chunk_position="last",
+        )
+
+
+def _wait(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked = error.headers.get("retry-after", "") if isinstance(error, DashScopeError) else ""
+    return min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else _backoff(state)

@@ -1,0 +1,77 @@
+import asyncio
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from agentkit.testing import FakeDashScope
+from agentkit.tongyi import chat_tongyi
+from tests.tongyi.support import KEY, joined
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path):
+    """Hide the developer's key and .env, and aim both SDK stacks at loopback."""
+    if request.node.get_closest_marker("live"):
+        return
+    for name in [name for name in os.environ if name.startswith("DASHSCOPE_")]:
+        monkeypatch.delenv(name)
+    for name in ("DASHSCOPE_BASE_URL", "DASHSCOPE_HTTP_BASE_URL"):
+        monkeypatch.setenv(name, "http://127.0.0.1:0/api/v1")
+    # Plain HTTP needs no certificates, and loading them is most of the cost of a client.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").touch()
+
+
+@pytest.fixture
+def qwen():
+    """Start a server with these replies, and return it with a model that talks to it."""
+    with ExitStack() as stack:
+
+        def start(*replies, server_options=None, **options):
+            server = stack.enter_context(FakeDashScope(replies, **(server_options or {})))
+            return server, chat_tongyi(api_key=KEY, base_url=server.base_url, **options)
+
+        yield start
+
+
+@pytest.fixture(params=["invoke", "ainvoke", "stream", "astream"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def ask(mode):
+    """Get one whole reply from a model, in each of the four ways."""
+
+    async def astream(model, prompt, **options):
+        return [chunk async for chunk in model.astream(prompt, **options)]
+
+    return {
+        "invoke": lambda model, prompt, **options: model.invoke(prompt, **options),
+        "ainvoke": lambda model, prompt, **options: asyncio.run(model.ainvoke(prompt, **options)),
+        "stream": lambda model, prompt, **options: joined(model.stream(prompt, **options)),
+        "astream": lambda *args, **options: joined(asyncio.run(astream(*args, **options))),
+    }[mode]
+
+
+@pytest.fixture
+def run(mode):
+    """Run an agent to its final state, in each of the four ways. The streams ask for tokens."""
+    modes = ["messages", "values"]
+
+    def last_state(events):
+        return [value for kind, value in events if kind == "values"][-1]
+
+    async def astream(agent, state):
+        return [event async for event in agent.astream(state, stream_mode=modes)]
+
+    runner = {
+        "invoke": lambda agent, state: agent.invoke(state),
+        "ainvoke": lambda agent, state: asyncio.run(agent.ainvoke(state)),
+        "stream": lambda agent, state: last_state(agent.stream(state, stream_mode=modes)),
+        "astream": lambda agent, state: last_state(asyncio.run(astream(agent, state))),
+    }[mode]
+    return lambda agent, messages: runner(agent, {"messages": messages})
