@@ -82,7 +82,7 @@ class Mask:
 
 def _parsed(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text.rpartition("Tool response:\n")[2])  # past the note on an edit
     except (ValueError, RecursionError):
         return None
 

@@ -1,0 +1,90 @@
+"""Tools and helpers that many tests share."""
+
+import asyncio
+import os
+
+import pytest
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+
+from agentkit import Conversation, create_agent
+from agentkit.testing import ScriptedModel
+
+MODES = ["invoke", "ainvoke", "stream", "astream"]
+
+LOCATE = {
+    "name": "locate",
+    "description": "定位",
+    "inputSchema": {"type": "object", "properties": {"precise": {"type": "boolean"}}},
+}
+
+
+class Chat:
+    """A Conversation whose methods all block, and go through the form that `mode` names."""
+
+    def __init__(self, mode, agent, thread_id, *, wait=asyncio.run, **options):
+        self.mode, self._wait = mode, wait
+        self.conversation = Conversation(agent, thread_id, **options)
+
+    def __getattr__(self, name):
+        streams = "stream" in self.mode and name not in ("pending", "cancel")
+        prefix = ("a" if self.mode.startswith("a") else "") + ("stream_" if streams else "")
+        method = getattr(self.conversation, prefix + name)
+
+        async def last(items):
+            return [item async for item in items][-1]
+
+        def call(*args, **kwargs):
+            result = method(*args, **kwargs)
+            if self.mode.startswith("a"):
+                return self._wait(last(result) if streams else result)
+            return list(result)[-1] if streams else result
+
+        return call
+
+
+def build(replies, *middleware, tools=(), factory=create_agent, **options):
+    model = replies if isinstance(replies, ScriptedModel) else ScriptedModel(replies)
+    options.setdefault("checkpointer", InMemorySaver())
+    return factory(model, list(tools), middleware=list(middleware), **options)
+
+
+def on_thread(thread_id="t"):
+    return {"configurable": {"thread_id": thread_id}}
+
+
+@tool
+def get_weather(city: str) -> str:
+    """Tell the weather."""
+    return f"{city}晴"
+
+
+def payments():
+    """A `pay` tool, and the list of the amounts that it has paid."""
+    paid = []
+
+    @tool
+    def pay(amount: int, note: str = "") -> str:
+        """Pay."""
+        paid.append(amount)
+        return f"已付{amount}"
+
+    return pay, paid
+
+
+def results(state):
+    return [message for message in state["messages"] if isinstance(message, ToolMessage)]
+
+
+def entries(state, kind="tool"):
+    return [entry for entry in state["audit"] if entry["kind"] == kind]
+
+
+def pick(entry, *keys):
+    return tuple(entry[key] for key in keys)
+
+
+def missing(reason):
+    """Skip for a user who lacks a service; in CI, fail."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
