@@ -1,5 +1,4 @@
 import asyncio
-import os
 from contextlib import ExitStack
 
 import pytest
@@ -10,12 +9,10 @@ from tests.tongyi.support import KEY, joined
 
 
 @pytest.fixture(autouse=True)
-def isolated(request, monkeypatch, tmp_path):
-    """Hide the developer's key and .env, and aim both SDK stacks at loopback."""
+def isolated(no_live_service, request, monkeypatch, tmp_path):
+    """Hide the developer's .env, and aim both SDK stacks at loopback."""
     if request.node.get_closest_marker("live"):
         return
-    for name in [name for name in os.environ if name.startswith("DASHSCOPE_")]:
-        monkeypatch.delenv(name)
     for name in ("DASHSCOPE_BASE_URL", "DASHSCOPE_HTTP_BASE_URL"):
         monkeypatch.setenv(name, "http://127.0.0.1:0/api/v1")
     # Plain HTTP needs no certificates, and loading them is most of the cost of a client.
@@ -35,11 +32,6 @@ def qwen():
             return server, chat_tongyi(api_key=KEY, base_url=server.base_url, **options)
 
         yield start
-
-
-@pytest.fixture(params=["invoke", "ainvoke", "stream", "astream"])
-def mode(request):
-    return request.param
 
 
 @pytest.fixture
