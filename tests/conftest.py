@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.stores import Store, new_postgres_database
 from tests.support import MODES, Chat
 
 
@@ -23,3 +24,22 @@ def mode(request):
 def talk(mode):
     """Makes conversations that run under invoke, ainvoke, stream and astream in turn."""
     return lambda agent, thread_id="t", **options: Chat(mode, agent, thread_id, **options)
+
+
+@pytest.fixture(scope="session")
+def postgres_store():
+    with new_postgres_database() as url:
+        store = Store(url, url)
+        with store.open() as connection:
+            connection.saver.setup()
+        yield store
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store(request, tmp_path):
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_store")
+    store = Store(str(tmp_path / "threads.db"), f"sqlite:///{tmp_path / 'ledger.db'}")
+    with store.open() as connection:
+        connection.saver.setup()
+    return store

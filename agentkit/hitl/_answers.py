@@ -113,7 +113,10 @@ def _arguments_schema(question: Question) -> Any:
         return None
     name = question.call.name
     if tool := backend_tools(question.level.graph).get(name):
-        return tool.tool_call_schema
+        shown, full = tool.tool_call_schema, tool.args_schema
+        # Only the full schema has the tool's validators, but it may want injected arguments.
+        fields = [set(getattr(schema, "model_fields", ())) for schema in (shown, full)]
+        return full if fields[0] and fields[0] == fields[1] else shown
     declared = question.level.values.get("client_tools") or ()
     return next((d["parameters"] for d in declared if d["name"] == name), None)
 

@@ -1,0 +1,158 @@
+import sqlite3
+import threading
+import traceback
+import warnings
+from contextlib import closing
+from dataclasses import replace
+
+import psycopg
+import pytest
+import sqlalchemy
+from langchain.agents.middleware import wrap_tool_call
+from langgraph.checkpoint.sqlite import SqliteSaver
+
+from agentkit import AgentConfigError, AgentKitError, Conversation, Ledger, StaleAnswerError
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
+from agentkit.testing import tool_call
+from tests.hitl.bank import processes, use_ledger
+from tests.stores import new_postgres_database
+from tests.support import build, entries, payments
+
+PAY = [tool_call("pay", amount=5), "好。"]
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_url(request, tmp_path):
+    if request.param == "sqlite":
+        yield f"sqlite:///{tmp_path / '新 文件夹' / 'ledger.db'}"
+    else:
+        with new_postgres_database() as url:
+            yield url
+
+
+def query(url, text, **values):
+    url = url.replace("postgresql:", "postgresql+psycopg:")
+    with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).begin() as connection:
+        result = connection.execute(sqlalchemy.text(text), values)
+        return result.all() if result.returns_rows else None
+
+
+def test_many_processes_can_be_the_first_to_use_it(new_url):
+    barrier = processes.Barrier(6)
+    workers = [processes.Process(target=use_ledger, args=(new_url, n, barrier)) for n in range(6)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(60)
+    assert [worker.exitcode for worker in workers] == [0] * 6
+    assert query(new_url, "SELECT version FROM agentkit_schema") == [(1,)]
+
+
+def test_a_newer_schema_is_refused(new_url):
+    use_ledger(new_url, 0, threading.Barrier(1))
+    query(new_url, "UPDATE agentkit_schema SET version = 2")
+    with pytest.raises(AgentConfigError, match="schema version 2"):
+        use_ledger(new_url, 0, threading.Barrier(1))
+
+
+def test_a_threads_rows_can_be_deleted(bank, db):
+    def rows(each):
+        text = "SELECT name, status FROM agentkit_ledger WHERE thread_id = :id ORDER BY key"
+        return query(bank.store.ledger, text, id=each.thread_id)
+
+    other = bank.on_new_thread()
+    for each in (other, bank):
+        answer = each.pause()[0].approve()
+        each.call("resume", answer)
+    if db.wait:
+        db.wait(db.ledger.adelete_thread(bank.thread_id))
+    else:
+        db.ledger.delete_thread(bank.thread_id)
+    assert (rows(bank), rows(other)) == ([], [("pay", "accepted"), ("pay", "finished")])
+    with pytest.raises(StaleAnswerError):
+        bank.call("resume", answer)
+
+
+@pytest.mark.parametrize("mode", ["invoke"])
+def test_with_the_database_gone_an_approved_tool_does_not_start(new_url, talk):
+    faults = ["ALTER TABLE agentkit_ledger RENAME TO gone"]
+
+    @wrap_tool_call
+    def break_it(request, handler):
+        while faults:
+            query(new_url, faults.pop())
+        return handler(request)
+
+    pay, paid = payments()
+    with closing(Ledger(new_url)) as ledger:
+        chat = talk(build(PAY, ApprovalMiddleware("pay"), break_it, tools=[pay]), ledger=ledger)
+        with pytest.raises(AgentKitError, match="ledger"):
+            chat.resume(chat.send("付款").pending[0].approve())
+        assert paid == []
+        query(new_url, "ALTER TABLE gone RENAME TO agentkit_ledger")
+        assert (chat.recover().text, paid) == ("好。", [5])
+
+
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+@pytest.mark.parametrize(("point", "paid"), [("approved", []), ("after paying", [5])])
+def test_a_run_that_loses_its_postgres_lock_stops(bank, point, paid):
+    passed = []
+
+    def cut(reached):
+        passed.append(reached)
+        if reached == point and passed.count(point) == 1:
+            with psycopg.connect(url, autocommit=True) as admin:
+                admin.execute(
+                    "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity "
+                    "WHERE datname = current_database() AND pid != pg_backend_pid()"
+                )
+
+    with new_postgres_database() as url:
+        bank = replace(bank, store=replace(bank.store, ledger=url))
+        approval, located = bank.pause()
+        with bank.open(cut) as chat, pytest.raises(AgentKitError):
+            chat.resume(approval.approve(), located.result(1))
+        assert ("model" in passed, bank.paid) == (False, paid)
+        state = bank.call("recover").state
+    assert (bank.paid, entries(state)[1]["result"]) == ([5], "已付5")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ledger.db",
+        "sqlite://",
+        "sqlite:///:memory:",
+        "mysql://me:hunter2@127.0.0.1/db",
+        "postgresql//me:hunter2@127.0.0.1/db",
+        "postgresql://me:p@hunter2@127.0.0.1/db",
+        "postgresql://me:hunter2@127.0.0.1:port/db",
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(url):
+    with pytest.raises(AgentConfigError) as caught:
+        Ledger(url)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_an_unreachable_database_is_reported_without_its_password(tmp_path):
+    url = f"postgresql://me:hunter2@/db?host={tmp_path.as_posix()}"
+    ledger = Ledger(url)
+    with pytest.raises(AgentKitError, match="The ledger at") as caught:
+        Conversation(build(["好。"]), "t", ledger=ledger).send("你好")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + repr(ledger)
+
+
+def test_a_durable_checkpointer_with_no_ledger_draws_one_warning(tmp_path):
+    with (
+        closing(sqlite3.connect(tmp_path / "t.db")) as connection,
+        warnings.catch_warnings(record=True) as seen,
+    ):
+        warnings.simplefilter("always")
+        agent = build(["好。"], AuditMiddleware(), checkpointer=SqliteSaver(connection))
+        Conversation(build(["好。"]), "in memory")
+        Conversation(agent, "guarded", ledger=Ledger(f"sqlite:///{tmp_path / 'l.db'}"))
+        assert seen == []
+        for thread_id in "ab":
+            Conversation(agent, thread_id)
+    assert [(w.filename, "ledger=" in str(w.message)) for w in seen] == [(__file__, True)]
