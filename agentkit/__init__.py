@@ -1,6 +1,7 @@
 """Browser tools, human approval and an audit trail for LangChain agents."""
 
 from agentkit._agent import create_agent
+from agentkit._create_middleware import create_middleware
 from agentkit.hitl._conversation import Conversation
 from agentkit.hitl._ledger import Ledger
 from agentkit.middlewares._errors import (
@@ -20,4 +21,5 @@ __all__ = [
     "StaleAnswerError",
     "ThreadBusyError",
     "create_agent",
+    "create_middleware",
 ]

@@ -1,7 +1,7 @@
 """LangChain's `create_agent`, with agentkit's checks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, TypeAlias, TypedDict, Unpack, cast, overload
 
 import langchain.agents
 from langchain.agents.middleware import (
@@ -20,6 +20,7 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer
 
+from agentkit._checks import build_checked
 from agentkit.middlewares._client_channel import reserve_backend_names
 
 _Tools: TypeAlias = Sequence[BaseTool | Callable[..., Any] | dict[str, Any]] | None
@@ -35,6 +36,7 @@ class _Options(TypedDict, total=False):
     name: str | None
     cache: BaseCache[Any] | None
     transformers: Sequence[Any] | None
+    strict: bool
 
 
 @overload
@@ -68,9 +70,18 @@ def create_agent(
 
 
 def create_agent(
-    model: str | BaseChatModel, tools: _Tools = None, **options: Any
+    model: str | BaseChatModel,
+    tools: _Tools = None,
+    *,
+    middleware: Sequence[Any] = (),
+    strict: bool = True,
+    **options: Any,
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """Build an agent. Takes the arguments of `langchain.agents.create_agent`, returns its graph.
+
+    Mistakes that LangChain passes over in silence, such as a state key that no schema declares,
+    raise `AgentConfigError` instead. `strict=False` turns that off. Either way the middleware,
+    nodes, stream and checkpoints are LangChain's own.
 
     Example:
         ```python
@@ -82,7 +93,11 @@ def create_agent(
         )
         ```
     """
-    agent: CompiledStateGraph[Any, Any, Any, Any]
-    agent = langchain.agents.create_agent(model, tools, **options)
+
+    def build(stack: Sequence[Any]) -> Any:
+        return langchain.agents.create_agent(model, tools, middleware=stack, **options)
+
+    schema = options.get("state_schema")
+    agent = build_checked(build, list(middleware), schema) if strict else build(middleware)
     reserve_backend_names(agent)
-    return agent
+    return cast("CompiledStateGraph[Any, Any, Any, Any]", agent)

@@ -9,6 +9,10 @@ class AgentConfigError(AgentKitError, ValueError):
     """An agent, a middleware, a model or a client tool is set up wrongly."""
 
 
+class HookMistakeError(AgentConfigError):
+    """Found as a hook runs. agentkit's `create_agent` lets no retry or fallback hide it."""
+
+
 class InvalidAnswerError(AgentKitError, ValueError):
     """An answer does not fit its question, which stays open."""
 

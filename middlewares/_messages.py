@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, cast
 from uuid import uuid4
 
 from langchain.agents.middleware import ModelResponse
-from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ToolCall,
+    ToolMessage,
+    convert_to_messages,
+)
 from langgraph.types import Command
 
 from ._steps import ToolResult
@@ -20,6 +27,13 @@ def latest_calls(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMe
             results = [m for m in messages[position + 1 :] if isinstance(m, ToolMessage)]
             return _pair(reply.tool_calls, results)
     return []
+
+
+def every_call(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:
+    """The calls of every reply, each with its result if it has one."""
+    starts = [position for position, m in enumerate(messages) if isinstance(m, AIMessage)]
+    turns = (messages[start:end] for start, end in pairwise([*starts, len(messages)]))
+    return [pair for turn in turns for pair in latest_calls(turn)]
 
 
 def _pair(
@@ -53,6 +67,8 @@ def error_message(call: ToolCall, text: str) -> ToolMessage:
 
 def message_in(result: Any, call_id: str | None) -> ToolMessage | None:
     """The message that answers a call, in any shape of result that a tool can return."""
+    if isinstance(result, dict) and "tool_call_id" in result:
+        (result,) = convert_to_messages([result])
     if isinstance(result, ToolMessage):
         return result if result.tool_call_id == call_id else None
     if isinstance(result, Command):

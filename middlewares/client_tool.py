@@ -12,7 +12,7 @@ from pydantic import AfterValidator, WithJsonSchema
 from ._call_record import CallRecord, call_or_cancel
 from ._client_channel import ClientToolsChannel, JustDeclared
 from ._client_definitions import Definition, checked_json, name_clash
-from ._errors import AgentConfigError
+from ._errors import HookMistakeError
 from ._messages import error_message, with_call_ids
 from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls
 
@@ -66,11 +66,11 @@ def _offered(request: ModelRequest[Any]) -> list[dict[str, Any]]:
     if not declared and not isinstance(declared, JustDeclared):
         return []
     if isinstance(declared, JustDeclared) and declared.refusal:
-        raise AgentConfigError(declared.refusal)
+        raise HookMistakeError(declared.refusal)
     taken = {tool_name(tool) for tool in request.tools}
     for name in (definition["name"] for definition in declared if definition["name"] in taken):
         if isinstance(declared, JustDeclared):
-            raise AgentConfigError(name_clash(name))
+            raise HookMistakeError(name_clash(name))
         logger.warning("%s The model is offered the backend tool alone.", name_clash(name))
     return [{"type": "function", "function": d} for d in declared if d["name"] not in taken]
 

@@ -5,6 +5,8 @@ import pytest
 from tests.stores import Store, new_postgres_database
 from tests.support import MODES, Chat
 
+pytest_plugins = ["agentkit.testing", "pytester"]
+
 
 @pytest.fixture(autouse=True)
 def no_live_service(request, monkeypatch):

@@ -60,6 +60,10 @@ def get_weather(city: str) -> str:
     return f"{city}晴"
 
 
+def pass_on(request):
+    return (yield request)
+
+
 def payments():
     """A `pay` tool, and the list of the amounts that it has paid."""
     paid = []

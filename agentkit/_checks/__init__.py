@@ -1,0 +1,29 @@
+"""The checks that turn silent mistakes into `AgentConfigError`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agentkit._checks._hooks import Rules, checked
+from agentkit._checks._middleware_list import check_names, check_order, check_tool_rules
+from agentkit._checks._reducers import check_reducers, declarations, explain_parallel_writes
+from agentkit._intercept import Middleware, has_hook
+from agentkit.middlewares._graphs import Graph
+
+
+def build_checked(
+    build: Callable[[Sequence[Middleware]], Any],
+    middleware: Sequence[Middleware],
+    state_schema: type | None,
+) -> Graph:
+    check_names(middleware)
+    declared = declarations(middleware, state_schema)
+    check_reducers(declared)
+    check_order(middleware)
+    rules = Rules(
+        state_keys=frozenset(declared),
+        model_can_jump=not any(has_hook(each, "after_model") for each in middleware),
+    )
+    agent: Graph = build([checked(each, rules) for each in middleware])
+    check_tool_rules(middleware, agent)
+    explain_parallel_writes(agent, declared)
+    return agent

@@ -1,0 +1,194 @@
+"""Run-time checks of what each hook does."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import partial, wraps
+from typing import Any, NoReturn, cast
+
+from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse
+from langgraph.errors import GraphInterrupt
+from langgraph.types import Command
+
+from agentkit._intercept import (
+    HOOKS,
+    NODE_HOOKS,
+    Middleware,
+    StandIn,
+    defines,
+    has_hook,
+    intercepted,
+    jump_targets,
+)
+from agentkit.middlewares._errors import HookMistakeError
+from agentkit.middlewares._messages import message_in
+from agentkit.middlewares._steps import Steps
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Rules:
+    state_keys: frozenset[str]
+    model_can_jump: bool
+    """With no after_model hook, LangChain obeys a `jump_to` from wrap_model_call."""
+
+
+def checked(middleware: Middleware, rules: Rules) -> Middleware:
+    hooks = [h for h in HOOKS if has_hook(middleware, h) and not _is_the_packs(middleware, h)]
+    if not hooks:
+        return middleware
+    methods = intercepted(middleware, hooks, partial(_CheckedCall, middleware, rules))
+    shown_class: type = middleware.__class__
+    for hook in hooks:
+        if not defines(middleware, hook):
+            methods[hook] = _lacking(middleware, hook, f"a{hook}", "invoke and stream")
+        elif hook not in NODE_HOOKS and not defines(middleware, f"a{hook}"):
+            methods[f"a{hook}"] = _lacking(middleware, f"a{hook}", hook, "ainvoke and astream")
+    if absent := [hook for hook in hooks if hook in NODE_HOOKS and not defines(middleware, hook)]:
+        # LangChain calls a node hook only if the class has it.
+        members = {m: getattr(shown_class, m) for hook in HOOKS for m in (hook, f"a{hook}")}
+        members |= {hook: methods[hook] for hook in absent}
+        shown_class = type(shown_class.__name__, (AgentMiddleware,), members)
+    return cast("Middleware", StandIn(middleware, methods, shown_class))
+
+
+def _is_the_packs(middleware: Middleware, hook: str) -> bool:
+    """The pack's hooks are tested instead, and close a pause on purpose when it is cancelled."""
+    forms = [getattr(middleware.__class__, m) for m in (hook, f"a{hook}") if defines(middleware, m)]
+    return all(getattr(f, "__module__", "").startswith("agentkit.middlewares.") for f in forms)
+
+
+def _lacking(middleware: Middleware, wanted: str, present: str, calls: str) -> Callable[..., Any]:
+    @wraps(getattr(middleware, present))  # LangGraph reads the signature of the sync form
+    def fail(*args: Any, **kwargs: Any) -> NoReturn:
+        raise HookMistakeError(
+            f"{middleware.name} defines {present} but not {wanted}, which {calls} need. Define "
+            "both, or write the hook once with create_middleware()."
+        )
+
+    async def afail(*args: Any, **kwargs: Any) -> NoReturn:
+        fail()
+
+    return afail if wanted == f"a{present}" else fail
+
+
+class _CheckedCall:
+    def __init__(self, middleware: Middleware, rules: Rules, hook: str, subject: Any) -> None:
+        self._middleware, self._rules, self._hook, self._subject = middleware, rules, hook, subject
+        self._state: Mapping[str, Any] = subject if hook in NODE_HOOKS else subject.state
+        self._before = dict(self._state)
+        self._inner: Any = _ABSENT
+        self._escaping: Exception | None = None
+
+    def around_handler(self, request: Any) -> Steps[Any]:
+        if self._escaping:  # a retry would run the tool again, and to no avail
+            raise self._escaping
+        assigned = self._assigned()
+        try:
+            self._inner = yield request
+        except (GraphInterrupt, HookMistakeError) as error:
+            self._escaping = error
+            raise
+        finally:
+            # What the tool did to the state is not this hook's doing.
+            for key in self._assigned() - assigned:
+                self._before[key] = self._state.get(key, _ABSENT)
+        return self._inner
+
+    def around_hook(self) -> Steps[Any]:
+        try:
+            result = yield
+        except Exception as error:
+            if not isinstance(error, GraphInterrupt):
+                self._check_nothing_was_swallowed()
+            raise
+        self._check_nothing_was_swallowed()
+        update = _update_in(result)
+        self._check_keys(update)
+        self._check_jump(update.get("jump_to"))
+        if self._hook == "wrap_tool_call":
+            self._check_message(result)
+        return result
+
+    def _assigned(self) -> set[str]:
+        now, before = self._state, self._before
+        keys = now.keys() | before.keys()
+        return {key for key in keys if now.get(key, _ABSENT) is not before.get(key, _ABSENT)}
+
+    def _check_nothing_was_swallowed(self) -> None:
+        if isinstance(self._escaping, GraphInterrupt):
+            self._fail(
+                "swallowed a pause, so its question would never be asked. Put `except "
+                "GraphBubbleUp: raise` (from langgraph.errors) before `except Exception`."
+            )
+        if self._escaping:
+            raise self._escaping
+
+    def _check_keys(self, update: Mapping[str, Any]) -> None:
+        known = self._rules.state_keys
+        for key in sorted(self._assigned() - update.keys()):
+            declare = "" if key in known else ", and declare the key in its state_schema"
+            self._fail(
+                f"assigned state[{key!r}] in place, which LangGraph does not keep. Return "
+                f"{_how_to_return(self._hook, key)} instead{declare}."
+            )
+        # A key that the tool wrote is not this hook's doing either.
+        for key in sorted(update.keys() - known - _update_in(self._inner).keys(), key=str):
+            hints = [f" Did you mean {near!r}?" for near in get_close_matches(str(key), known, 1)]
+            self._fail(
+                f"returned the key {key!r}, which no state schema declares, so it would be lost."
+                f"{''.join(hints)} Declare it in a subclass of AgentState, and set that as the "
+                "middleware's state_schema."
+            )
+
+    def _check_jump(self, target: object) -> None:
+        if not target or target in jump_targets(self._middleware, self._hook):
+            return
+        if self._hook in NODE_HOOKS:
+            if target not in ("model", "tools", "end"):
+                self._fail(f"returned jump_to={target!r}. Use 'model', 'tools' or 'end'.")
+            self._fail(
+                f"returned jump_to={target!r} without declaring it, so it may be ignored. Add "
+                f"can_jump_to=[{target!r}] to its decorator, to @hook_config or to "
+                "create_middleware()."
+            )
+        obeyed = self._hook == "wrap_model_call" and self._rules.model_can_jump
+        if not obeyed and "jump_to" not in _update_in(self._inner):
+            self._fail(
+                f"returned jump_to={target!r}, which would be ignored. Jump from before_model or "
+                "after_model, with can_jump_to."
+            )
+
+    def _check_message(self, result: Any) -> None:
+        call_id = self._subject.tool_call["id"]
+        if result is self._inner or getattr(result, "graph", None) or message_in(result, call_id):
+            return
+        if self._inner is _ABSENT or message_in(self._inner, call_id):
+            self._fail(
+                f"returned no ToolMessage for the call to {self._subject.tool_call['name']!r}, so "
+                "the model would never get a result. Return the handler's result, or carry it "
+                'along: Command(update={"messages": [result], ...}).'
+            )
+
+    def _fail(self, problem: str) -> NoReturn:
+        raise HookMistakeError(f"{self._middleware.name}.{self._hook} {problem}")
+
+
+def _update_in(result: Any) -> Mapping[str, Any]:
+    if isinstance(result, ExtendedModelResponse):
+        result = result.command
+    if isinstance(result, Command):
+        result = None if result.graph else result.update
+    if isinstance(result, list | tuple):
+        parts = (dict([p]) if isinstance(p, tuple) else _update_in(p) for p in result)
+        return {key: value for part in parts for key, value in part.items()}
+    return result if isinstance(result, dict) else {}
+
+
+def _how_to_return(hook: str, key: str) -> str:
+    if hook == "wrap_model_call":
+        return f"ExtendedModelResponse(response, Command(update={{{key!r}: ...}}))"
+    if hook == "wrap_tool_call":
+        return f"Command(update={{'messages': [result], {key!r}: ...}})"
+    return f"{{{key!r}: ...}}"

@@ -1,0 +1,110 @@
+"""Build-time checks of the middleware list: names, order, and the tools that rules name."""
+
+import warnings
+from collections import Counter
+from collections.abc import Collection, Sequence
+from difflib import SequenceMatcher
+from itertools import combinations
+
+from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+
+from agentkit._intercept import Middleware, has_hook, jump_targets
+from agentkit.middlewares import (
+    ApprovalMiddleware,
+    AuditMiddleware,
+    ClientToolMiddleware,
+    HookTraceMiddleware,
+)
+from agentkit.middlewares._errors import AgentConfigError
+from agentkit.middlewares._graphs import Graph, backend_tools
+
+_NEAR_MISS, _WORTH_SUGGESTING = 0.85, 0.6
+_USERS_CALL = 4  # the stack level of the call to create_agent
+
+
+def check_names(middleware: Sequence[Middleware]) -> None:
+    for each in middleware:
+        if not isinstance(each, AgentMiddleware):
+            raise AgentConfigError(
+                f"The middleware list holds {each!r}, which is not a middleware object. Call a "
+                "class, as in AuditMiddleware(), and pass functions to create_middleware()."
+            )
+    for name, count in Counter(each.name for each in middleware).items():
+        if count > 1:
+            raise AgentConfigError(
+                f"{count} middleware are named {name!r}, and LangChain tells them apart by name. "
+                "Merge them into one, or give each a subclass or a `name` of its own."
+            )
+
+
+def check_order(middleware: Sequence[Middleware]) -> None:
+    for outer, inner in combinations(middleware, 2):
+        if isinstance(inner, AuditMiddleware) and _answers_tool_calls(outer):
+            warnings.warn(
+                f"{inner.name} is listed after {outer.name}, so calls that {outer.name} answers "
+                f"are recorded late, and some only as unknown. List {inner.name} first.",
+                stacklevel=_USERS_CALL,
+            )
+    for position, approval in enumerate(middleware):
+        if isinstance(approval, HumanInTheLoopMiddleware) and approval.interrupt_mode == "batched":
+            # after_model hooks run from the end of the list.
+            earlier = [(m, h) for m in middleware for h in ("before_agent", "before_model")]
+            earlier += [(later, "after_model") for later in middleware[position + 1 :]]
+            for jumper, hook in earlier:
+                if "tools" in jump_targets(jumper, hook):
+                    warnings.warn(
+                        f"{jumper.name}.{hook} can jump to 'tools', which skips the batched "
+                        f"approval of {approval.name}. Use ApprovalMiddleware, or "
+                        "interrupt_mode='per_call'.",
+                        stacklevel=_USERS_CALL,
+                    )
+
+
+def _answers_tool_calls(middleware: Middleware) -> bool:
+    """Known to; a wrapper of the user's own may well only watch."""
+    harmless = isinstance(middleware, ClientToolMiddleware | HookTraceMiddleware)
+    return has_hook(middleware, "wrap_tool_call") and not harmless and not _is_foreign(middleware)
+
+
+def _is_foreign(middleware: Middleware) -> bool:
+    kind = middleware.__class__
+    # LangChain's decorators make their classes in its `types` module.
+    known = kind.__module__.startswith(("agentkit.middlewares.", "langchain.agents.middleware."))
+    return not known or kind.__module__.endswith(".types")
+
+
+def check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
+    known = backend_tools(agent).keys()
+    # A tool that arrives at run time needs one wrapper to offer it and one to run it.
+    foreign = [each for each in middleware if _is_foreign(each)]
+    more_may_arrive = any(isinstance(each, ClientToolMiddleware) for each in middleware) or all(
+        any(has_hook(each, hook) for each in foreign)
+        for hook in ("wrap_model_call", "wrap_tool_call")
+    )
+    for each in middleware:
+        named = _tools_named_by(each)
+        for name in (name for name in named if name not in known):
+            # A tool that has a rule of its own is not what was meant.
+            likeness, meant = max(
+                ((_likeness(name, tool), tool) for tool in known if tool not in named),
+                default=(0.0, ""),
+            )
+            if more_may_arrive and likeness < _NEAR_MISS:
+                continue
+            hint = f" Did you mean {meant!r}?" if likeness >= _WORTH_SUGGESTING else ""
+            raise AgentConfigError(
+                f"{each.name} has a rule for {name!r}, but the agent has no such tool, so the rule "
+                f"would never apply.{hint} Correct the name or add the tool; the agent's tools are "
+                f"{sorted(known)}."
+            )
+
+
+def _tools_named_by(middleware: Middleware) -> Collection[str]:
+    if isinstance(middleware, HumanInTheLoopMiddleware):
+        return middleware.interrupt_on
+    return middleware._rules if isinstance(middleware, ApprovalMiddleware) else ()
+
+
+def _likeness(one: str, other: str) -> float:
+    one, other = ("".join(filter(str.isalnum, name.casefold())) for name in (one, other))
+    return 1.0 if sorted(one) == sorted(other) else SequenceMatcher(None, one, other).ratio()

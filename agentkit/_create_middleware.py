@@ -1,0 +1,160 @@
+"""Build one middleware from plain functions."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, TypeAlias, get_args
+
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    AgentState,
+    ModelRequest,
+    Runtime,
+    ToolCallRequest,
+    hook_config,
+)
+from langchain.agents.middleware.types import JumpTo
+from langchain_core.tools import BaseTool
+
+from agentkit._intercept import NODE_HOOKS, WRAP_HOOKS
+from agentkit.middlewares._errors import AgentConfigError, HookMistakeError
+from agentkit.middlewares._steps import Steps, Wait, arun, run
+
+NodeHook: TypeAlias = Callable[[Any, Runtime[Any]], Any]
+
+
+def create_middleware(
+    name: str,
+    *,
+    state_schema: type[AgentState[Any]] | None = None,
+    tools: Sequence[BaseTool | Callable[..., Any]] = (),
+    before_agent: NodeHook | None = None,
+    before_model: NodeHook | None = None,
+    after_model: NodeHook | None = None,
+    after_agent: NodeHook | None = None,
+    wrap_model_call: Callable[[ModelRequest[Any]], Generator[Any, Any, Any]] | None = None,
+    wrap_tool_call: Callable[[ToolCallRequest], Generator[Any, Any, Any]] | None = None,
+    can_jump_to: Sequence[JumpTo] | Mapping[str, Sequence[JumpTo]] = (),
+) -> AgentMiddleware[Any, Any, Any]:
+    """Build a middleware whose hooks are each written once, for `invoke` and `ainvoke` alike.
+
+    A node hook is a function of `(state, runtime)`; async runs call it on a thread. A wrap hook is
+    a generator of `(request)`: `response = yield request` calls the model or the tool, and raises
+    what that raises. Yield again to retry, or return before yielding to short-circuit. If it
+    returns nothing, the last response stands. Its own code runs on the event loop, so hand it
+    blocking work as a function: `yield lambda: time.sleep(1)`.
+
+    Args:
+        name: Unique within an agent.
+        state_schema: Declares the state keys that the hooks write.
+        tools: Tools that come with the middleware.
+        can_jump_to: Where the node hooks may `jump_to`: one list for all, or a list by hook name.
+
+    Example:
+        ```python
+        def retry_once(request):
+            try:
+                return (yield request)
+            except TimeoutError:
+                return (yield request)
+
+        retry = create_middleware("retry", wrap_model_call=retry_once)
+        ```
+    """
+    if not isinstance(name, str) or not name or set(name) & set(":|"):
+        raise AgentConfigError(f"create_middleware needs a name without ':' or '|', not {name!r}.")
+    given = (before_agent, before_model, after_model, after_agent)
+    nodes = {hook: fn for hook, fn in zip(NODE_HOOKS, given, strict=True) if fn is not None}
+    jumps = _jumps_by_hook(name, can_jump_to, list(nodes))
+    members: dict[str, Any] = {"tools": list(tools), "__module__": __name__}
+    if state_schema is not None:
+        members["state_schema"] = state_schema
+    for hook, function in nodes.items():
+        members |= _node_methods(name, hook, function, jumps.get(hook))
+    for hook, generator in zip(WRAP_HOOKS, (wrap_model_call, wrap_tool_call), strict=True):
+        if generator is not None:
+            members |= _wrap_methods(name, hook, generator)
+    middleware: AgentMiddleware[Any, Any, Any] = type(name, (AgentMiddleware,), members)()
+    return middleware
+
+
+def _jumps_by_hook(name: str, given: Any, hooks: list[str]) -> dict[str, list[JumpTo]]:
+    jumps = given if isinstance(given, Mapping) else dict.fromkeys(hooks, given)
+    if given and not (jumps and jumps.keys() <= set(hooks)):
+        raise AgentConfigError(f"{name}: can_jump_to is for its node hooks, which are {hooks}.")
+    for targets in jumps.values():
+        if not set(targets) <= set(get_args(JumpTo)):
+            raise AgentConfigError(
+                f"{name}: can_jump_to takes a list drawn from {get_args(JumpTo)}, not {targets!r}."
+            )
+    return {hook: list(targets) for hook, targets in jumps.items() if targets}
+
+
+def _takes(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def _node_methods(
+    name: str, hook: str, function: NodeHook, jumps: list[JumpTo] | None
+) -> dict[str, Any]:
+    is_lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
+    if is_lazy or not _takes(function, 2):
+        raise AgentConfigError(
+            f"{name}.{hook} must be a plain function, def {hook}(state, runtime), with no `async` "
+            "or `yield`. It serves async runs too."
+        )
+
+    @hook_config(can_jump_to=jumps or getattr(function, "__can_jump_to__", None))
+    def method(self: object, state: Any, runtime: Runtime[Any]) -> Any:
+        return function(state, runtime)
+
+    async def twin(self: object, state: Any, runtime: Runtime[Any]) -> Any:
+        return await asyncio.to_thread(function, state, runtime)
+
+    return {hook: method, f"a{hook}": twin}
+
+
+def _wrap_methods(name: str, hook: str, generator: Callable[[Any], Steps[Any]]) -> dict[str, Any]:
+    is_async = inspect.iscoroutinefunction(generator) or inspect.isasyncgenfunction(generator)
+    how = f"Write def {hook}(request), and `response = yield request` to call the next handler."
+    if is_async or not _takes(generator, 1):
+        raise AgentConfigError(f"{name}.{hook} must be a generator, with no `async`. {how}")
+
+    def steps(request: Any) -> Steps[Any]:
+        running = generator(request)
+        if inspect.isgenerator(running):
+            running = yield from _relay(running, f"{name}.{hook}")
+        if running is None:
+            raise HookMistakeError(f"{name}.{hook} ended with no response. {how}")
+        return running
+
+    def method(self: object, request: Any, handler: Any) -> Any:
+        return run(steps(request), handler)
+
+    async def twin(self: object, request: Any, handler: Any) -> Any:
+        return await arun(steps(request), handler)
+
+    return {hook: method, f"a{hook}": twin}
+
+
+def _relay(hook: Steps[Any], culprit: str) -> Steps[Any]:
+    """Pass on what a user's generator yields, and give back its result or its last response."""
+    advance: Callable[[Any], Any] = hook.send
+    outcome = response = None
+    while True:
+        try:
+            step = advance(outcome)
+        except StopIteration as done:
+            return response if done.value is None else done.value
+        is_request = isinstance(step, ModelRequest | ToolCallRequest)
+        if not is_request and not callable(step):
+            raise HookMistakeError(f"{culprit} yielded {type(step).__name__}. Yield the request.")
+        try:
+            outcome = yield step if is_request else Wait(step)
+            advance, response = hook.send, outcome if is_request else response
+        except BaseException as error:
+            advance, outcome, response = hook.throw, error, None

@@ -1,0 +1,97 @@
+"""Assertions whose failures show the difference."""
+
+import difflib
+import pprint
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, ToolCall
+from langgraph.errors import InvalidUpdateError
+from langgraph.graph import START, StateGraph
+
+from agentkit.hitl import Turn
+from agentkit.middlewares._text import printable
+from agentkit.testing._hook_recorder import HookRecorder
+
+
+def assert_hook_order(
+    recorder: HookRecorder, expected: Sequence[str], *, only: str | None = None
+) -> None:
+    """Assert that exactly these events were recorded; with `only`, those of that hook.
+
+    Example:
+        ```python
+        assert_hook_order(recorder, ["B.after_model", "A.after_model"], only="after_model")
+        ```
+    """
+    __tracebackhide__ = True
+    events = [e for e in recorder.events if only in (None, e.rpartition(".")[2].partition(":")[0])]
+    if events != list(expected):
+        raise _difference("The hooks ran in another order", expected, events)
+
+
+def assert_state(state: Turn | Mapping[str, Any], expected: Mapping[str, Any]) -> None:
+    """Assert that the state has these keys and values. Its other keys are ignored.
+
+    Example:
+        ```python
+        assert_state(turn, {"count": 2})
+        ```
+    """
+    __tracebackhide__ = True
+    values = state.state if isinstance(state, Turn) else state
+    actual = {key: values[key] for key in expected if key in values}
+    if actual != dict(expected):
+        absent = [key for key in expected if key not in values]
+        hint = f"; {absent} are undeclared, private or never written" if absent else ""
+        raise _difference(f"The state differs{hint}", _lines(expected), _lines(actual))
+
+
+def assert_state_merges(
+    state_schema: type, updates: Sequence[Mapping[str, Any]], expected: Mapping[str, Any]
+) -> None:
+    """Assert what the state holds after `updates` are written in one step, as parallel calls do.
+
+    Example:
+        ```python
+        assert_state_merges(CountState, [{"count": 1}, {"count": 2}], {"count": 3})
+        ```
+    """
+    __tracebackhide__ = True
+    graph: Any = StateGraph(state_schema)
+    for position, update in enumerate(updates):
+        node = f"writer {position:06}"  # LangGraph applies writes in the order of these names
+        graph.add_node(node, lambda _, update=update: dict(update)).add_edge(START, node)
+    try:
+        state = graph.compile().invoke({})
+    except InvalidUpdateError as error:
+        reason = str(error).partition("\n")[0]
+        raise AssertionError(f"{state_schema.__name__} cannot merge them. {reason}") from None
+    assert_state(state or {}, expected)
+
+
+def assert_tool_calls(state: Turn | Mapping[str, Any], expected: Sequence[ToolCall]) -> None:
+    """Assert the names and arguments of all the calls that the model made, in order.
+
+    Example:
+        ```python
+        assert_tool_calls(turn, [tool_call("get_weather", city="北京")])
+        ```
+    """
+    __tracebackhide__ = True
+    messages = (state.state if isinstance(state, Turn) else state)["messages"]
+    made = [call for m in messages if isinstance(m, AIMessage) for call in m.tool_calls]
+    wanted, got = ([(c["name"], c["args"]) for c in calls] for calls in (expected, made))
+    if wanted != got:
+        shown = ([f"{name}({pprint.pformat(args)})" for name, args in c] for c in (wanted, got))
+        raise _difference("The model made other tool calls", *shown)
+
+
+def _lines(values: Mapping[str, Any]) -> list[str]:
+    text = "\n".join(f"{key}: {pprint.pformat(value)}" for key, value in values.items())
+    return text.splitlines()
+
+
+def _difference(title: str, expected: Sequence[str], actual: Sequence[str]) -> AssertionError:
+    lines = (line for line in difflib.ndiff(expected, actual) if not line.startswith("?"))
+    return AssertionError(printable("\n".join([f"{title} (- expected, + actual):", *lines])))
