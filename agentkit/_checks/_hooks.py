@@ -1,9 +1,10 @@
 """Run-time checks of what each hook does."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NoReturn, cast
 
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse
@@ -60,7 +61,6 @@ def _is_the_packs(middleware: Middleware, hook: str) -> bool:
 
 
 def _lacking(middleware: Middleware, wanted: str, present: str, calls: str) -> Callable[..., Any]:
-    @wraps(getattr(middleware, present))  # LangGraph reads the signature of the sync form
     def fail(*args: Any, **kwargs: Any) -> NoReturn:
         raise HookMistakeError(
             f"{middleware.name} defines {present} but not {wanted}, which {calls} need. Define "
@@ -70,6 +70,8 @@ def _lacking(middleware: Middleware, wanted: str, present: str, calls: str) -> C
     async def afail(*args: Any, **kwargs: Any) -> NoReturn:
         fail()
 
+    # LangGraph reads the sync form's signature to call either.
+    fail.__signature__ = inspect.signature(getattr(middleware, present))  # type: ignore[attr-defined]
     return afail if wanted == f"a{present}" else fail
 
 

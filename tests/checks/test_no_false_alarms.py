@@ -94,7 +94,7 @@ def finish(chat, turn):
 def test_a_built_in_runs_beside_the_pack(talk, built_in):
     pay, paid = payments()
     calls = [tool_call("get_weather", city="北京"), tool_call("pay", amount=5), tool_call("locate")]
-    files = create_middleware("files", state_schema=FilesystemMiddleware.state_schema)
+    files = create_middleware("files", state_schema=FilesystemMiddleware().state_schema)
     stack = AuditMiddleware(), files, built_in(), ApprovalMiddleware("pay"), ClientToolMiddleware()
     chat = talk(build([calls, "好。"], *stack, tools=[get_weather, pay]))
     turn = finish(chat, chat.send("我是 li@example.com ，请付款", [LOCATE]))
