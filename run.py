@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 COMMANDS = {
-    "demo": (".", ["-m", "agentkit", "demo"]),
+    "demo": (".[server]", ["-m", "agentkit", "demo"]),
     "test": (".[test]", ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]),
 }
 

@@ -11,11 +11,14 @@ as_postgres() {
 }
 
 start_services() {
-  local packages=(postgresql) port
+  local packages=(postgresql chromium fonts-noto-cjk) port
   if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
   fi
+
+  command -v npm >/dev/null || apt-get install -y -qq --no-install-recommends npm >/dev/null
+  npm ci --silent --prefix tests/server/client
 
   port=$(free_port)
   install -d -o postgres "$scratch/postgres"

@@ -11,7 +11,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.runtime import ExecutionInfo
 from pydantic import ValidationError
 
-from ._journal import JOURNAL_KEY, Journal
+from ._journal import current_journal
 from ._messages import error_message, latest_calls
 from ._steps import Steps, ToolResult
 from ._text import plain
@@ -45,7 +45,7 @@ class CallRecord(BaseCallbackHandler):
     def __init__(self, request: ToolCallRequest) -> None:
         self.call = _as_proposed(request)
         self.execution = request.runtime.execution_info or ExecutionInfo("", "", "")
-        self.journal: Journal | None = request.runtime.config["configurable"].get(JOURNAL_KEY)
+        self.journal = current_journal()
         self.executed_args: dict[str, Any] | None = None
         self.decision: str | None = None
         self.by: str | None = None

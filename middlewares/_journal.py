@@ -3,11 +3,15 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Literal, NotRequired, Protocol, TypedDict
 
+from langgraph.config import get_config
 from langgraph.runtime import ExecutionInfo
 
+from ._client_definitions import Definition
 from ._steps import Steps
 
 JOURNAL_KEY = "__agentkit_journal"
+# In the metadata of a model call that a wrap hook makes for itself.
+ASIDE_KEY = "agentkit_aside"
 
 
 class Attempt(TypedDict):
@@ -39,6 +43,9 @@ class Journal(Protocol):
     under_review: Mapping[str, str]
     """The calls that a person has been asked to approve, and which middleware asked."""
 
+    client_tools: list[Definition] | None
+    """Replaces the thread's client tools at the next model call, once open calls are done."""
+
     def reviewer(self, call: ExecutionInfo) -> Steps[str | None]:
         """Who decided on the call."""
 
@@ -51,3 +58,14 @@ class Journal(Protocol):
         """Never raises, because the tool's result must still reach the checkpoint."""
 
     def stop_after_step(self) -> None: ...
+
+
+def current_journal() -> Journal | None:
+    journal: Journal | None = get_config()["configurable"].get(JOURNAL_KEY)
+    return journal
+
+
+def mark_model_calls(*, aside: bool) -> None:
+    """Tell a `Conversation`'s stream whether this task's next model calls are the answer."""
+    if current_journal():
+        get_config()["metadata"][ASIDE_KEY] = aside

@@ -3,16 +3,23 @@
 import logging
 from typing import Annotated, Any, NotRequired
 
-from langchain.agents.middleware import AgentState, ModelCallResult, ModelRequest, ToolCallRequest
+from langchain.agents.middleware import (
+    AgentState,
+    ExtendedModelResponse,
+    ModelCallResult,
+    ModelRequest,
+    ToolCallRequest,
+)
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, WithJsonSchema
 
 from ._call_record import CallRecord, call_or_cancel
 from ._client_channel import ClientToolsChannel, JustDeclared
 from ._client_definitions import Definition, checked_json, name_clash
 from ._errors import HookMistakeError
+from ._journal import current_journal
 from ._messages import error_message, with_call_ids
 from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls
 
@@ -41,9 +48,14 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
     state_schema = ClientToolState
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
-        if offered := _offered(request):
+        declared, journal = request.state.get("client_tools"), current_journal()
+        update: Command[Any] | None = None
+        if declared is not None and journal and journal.client_tools not in (None, declared):
+            declared = journal.client_tools
+            update = Command(update={"client_tools": declared})
+        if declared is not None and (offered := _offered(declared, request)):
             request = request.override(tools=[*request.tools, *offered])
-        return with_call_ids((yield request))
+        return ExtendedModelResponse(with_call_ids((yield request)), update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         if (definition := client_definition(request)) is None:
@@ -61,10 +73,7 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
         return (yield from call_or_cancel(request.override(tool=tool), record))
 
 
-def _offered(request: ModelRequest[Any]) -> list[dict[str, Any]]:
-    declared: Any = request.state.get("client_tools") or []
-    if not declared and not isinstance(declared, JustDeclared):
-        return []
+def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:
     if isinstance(declared, JustDeclared) and declared.refusal:
         raise HookMistakeError(declared.refusal)
     taken = {tool_name(tool) for tool in request.tools}

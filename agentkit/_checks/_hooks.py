@@ -22,6 +22,7 @@ from agentkit._intercept import (
     jump_targets,
 )
 from agentkit.middlewares._errors import HookMistakeError
+from agentkit.middlewares._journal import mark_model_calls
 from agentkit.middlewares._messages import message_in
 from agentkit.middlewares._steps import Steps
 
@@ -87,24 +88,29 @@ class _CheckedCall:
         if self._escaping:  # a retry would run the tool again, and to no avail
             raise self._escaping
         assigned = self._assigned()
+        self._mark(aside=False)
         try:
             self._inner = yield request
         except (GraphInterrupt, HookMistakeError) as error:
             self._escaping = error
             raise
         finally:
+            self._mark(aside=True)
             # What the tool did to the state is not this hook's doing.
             for key in self._assigned() - assigned:
                 self._before[key] = self._state.get(key, _ABSENT)
         return self._inner
 
     def around_hook(self) -> Steps[Any]:
+        self._mark(aside=True)
         try:
             result = yield
         except Exception as error:
             if not isinstance(error, GraphInterrupt):
                 self._check_nothing_was_swallowed()
             raise
+        finally:
+            self._mark(aside=False)
         self._check_nothing_was_swallowed()
         update = _update_in(result)
         self._check_keys(update)
@@ -112,6 +118,10 @@ class _CheckedCall:
         if self._hook == "wrap_tool_call":
             self._check_message(result)
         return result
+
+    def _mark(self, *, aside: bool) -> None:
+        if self._hook == "wrap_model_call":
+            mark_model_calls(aside=aside)
 
     def _assigned(self) -> set[str]:
         now, before = self._state, self._before

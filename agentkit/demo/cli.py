@@ -4,6 +4,7 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
@@ -22,6 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Plays a script offline, or chats with Qwen if DASHSCOPE_API_KEY is set.",
     )
     demo.add_argument("--model", help="chat with this init_chat_model string, e.g. openai:gpt-5")
+    demo.add_argument("--web", action="store_true", help="serve the demo as a page on 127.0.0.1")
+    demo.add_argument("--port", type=int, default=8000, help="for --web; 0 picks a free one")
+    demo.add_argument(
+        "--data", type=Path, default=".agentkit-demo", help="where --web stores threads"
+    )
     options = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Windows pipes may lack Chinese
@@ -31,11 +37,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(printable(f"agentkit: cannot set up the model: {error}"), file=sys.stderr)
         return 2
     try:
+        if options.web:
+            return _serve(model, options.port, options.data)
         if model is not None:
             return 0 if chat_freely(model) else 1
         play_script()
     except KeyboardInterrupt:
         return 130
+    return 0
+
+
+def _serve(model: BaseChatModel | None, port: int, folder: Path) -> int:
+    try:
+        from agentkit.demo._on_the_web import serve  # needs an extra
+
+        serve(model, port, folder)
+    except (ImportError, OSError, OverflowError) as error:
+        hint = "" if isinstance(error, ImportError) else " Try another --port or --data."
+        print(f"agentkit: {error}.{hint}", file=sys.stderr)
+        return 2
     return 0
 
 

@@ -5,10 +5,11 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit.hitl._turns import RunGraph, Turns
 from agentkit.hitl._types import Turn
+from agentkit.middlewares._journal import ASIDE_KEY
 from agentkit.middlewares._steps import Steps, arun, run
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ def call(turns: Turns, steps: Steps[T]) -> T:
         turns.records.lease.release()
 
 
-def stream(turns: Turns, steps: Steps[Turn]) -> Generator[BaseMessage | Turn, None, None]:
+def stream(turns: Turns, steps: Steps[T]) -> Generator[BaseMessage | T, None, None]:
     advance: Callable[[Any], Any] = steps.send
     outcome: Any = None
     try:
@@ -33,7 +34,7 @@ def stream(turns: Turns, steps: Steps[Turn]) -> Generator[BaseMessage | Turn, No
             try:
                 step = advance(outcome)
             except StopIteration as done:
-                turn: Turn = done.value
+                turn: T = done.value
                 break
             advance, outcome = steps.send, None
             try:
@@ -71,7 +72,7 @@ async def acall(
 
     # Servers cancel a request at every await. In a task of its own the run is cancelled once,
     # and can finish writing before the thread is released.
-    task = _start(work())
+    task = start_task(work())
     try:
         return await asyncio.shield(task)
     finally:
@@ -80,7 +81,7 @@ async def acall(
 
 async def astream(turns: Turns, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:
     messages: asyncio.Queue[BaseMessage | None] = asyncio.Queue()
-    task = _start(acall(turns, steps, messages.put_nowait))
+    task = start_task(acall(turns, steps, messages.put_nowait))
     task.add_done_callback(lambda _: messages.put_nowait(None))
     try:
         while (message := await messages.get()) is not None:
@@ -90,7 +91,7 @@ async def astream(turns: Turns, steps: Steps[Turn]) -> AsyncGenerator[BaseMessag
         await _stop(task)
 
 
-def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     task = asyncio.create_task(work)
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
@@ -103,11 +104,13 @@ async def _stop(task: asyncio.Task[Any]) -> None:
 
 
 def _is_for_the_user(namespace: tuple[str, ...], part: tuple[BaseMessage, dict[str, Any]]) -> bool:
-    """Leave out sub-agents, and the models that tools and node hooks call for themselves."""
+    """Leave out sub-agents, and the models that tools and hooks call for themselves."""
     message, metadata = part
     node = metadata.get("langgraph_node", "")
     if any(outer.startswith("tools:") for outer in namespace):
         return False
-    if isinstance(message, AIMessageChunk) and node.endswith(_NODE_HOOKS):
-        return False
-    return isinstance(message, ToolMessage) or (isinstance(message, AIMessage) and node != "tools")
+    if not isinstance(message, AIMessage):
+        return isinstance(message, ToolMessage)
+    # A hook's own words come with the node's metadata, and a model's with the model's.
+    from_a_hooks_model = "ls_model_type" in metadata and node.endswith(_NODE_HOOKS)
+    return not (from_a_hooks_model or node == "tools" or metadata.get(ASIDE_KEY))

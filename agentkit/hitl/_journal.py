@@ -9,8 +9,9 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.serde.types import RESUME
 from langgraph.runtime import ExecutionInfo, RunControl
 
-from agentkit.hitl._lease import Lease, Row
+from agentkit.hitl._lease import RECEIVED, Lease, Row
 from agentkit.hitl._view import Question, ThreadView
+from agentkit.middlewares._client_definitions import Definition
 from agentkit.middlewares._errors import InvalidAnswerError
 from agentkit.middlewares._journal import Attempt
 from agentkit.middlewares._steps import Steps, Wait
@@ -41,6 +42,14 @@ class Records:
     def withdraw(self, question_ids: Collection[str]) -> None:
         self.lease.remove([f"answer:{key}" for key in question_ids])
 
+    def received(self, message_ids: Collection[str]) -> set[str]:
+        rows = self.lease.read([f"message:{key}" for key in message_ids])
+        return {row.key.removeprefix("message:") for row in rows}
+
+    def receive(self, message_ids: Collection[str]) -> None:
+        """Remember a client's messages for longer than a summarized history does."""
+        self.lease.add([self._row(f"message:{key}", "user", RECEIVED, {}) for key in message_ids])
+
     def attempt(self, task_id: str) -> Attempt | None:
         return next(map(self._value, self.lease.read([f"call:{task_id}"])), None)
 
@@ -70,6 +79,8 @@ class RunJournal:
             task: question.interrupt.value["middleware"] for task, question in reviews.items()
         }
         self._decisions = {task: answers[q.id] for task, q in reviews.items() if q.id in answers}
+        self.client_tools: list[Definition] | None = None
+        self.running: set[str] = set()
         self.control = RunControl()
         self.failure: Exception | None = None
 
@@ -92,6 +103,7 @@ class RunJournal:
 
     def start_attempt(self, task_id: str, attempt: Attempt, *, first: bool) -> None:
         self._records.lease.add([self._records.attempt_row(task_id, attempt)], replace=not first)
+        self.running.add(task_id)
 
     def end_attempt(self, task_id: str, attempt: Attempt) -> None:
         try:
@@ -100,6 +112,7 @@ class RunJournal:
             # Another process may hold the thread by now: keep this result, then stop.
             self.failure = error
             self.stop_after_step()
+        self.running.discard(task_id)
 
     def stop_after_step(self) -> None:
         self.control.request_drain()

@@ -6,11 +6,12 @@ from typing import NamedTuple, Protocol
 
 from agentkit.middlewares._errors import ThreadBusyError
 
+RECEIVED = "received"
 _MAX_ROWS_IN_MEMORY = 10_000
 
 
 class Row(NamedTuple):
-    """An accepted answer, or an attempt at an approved call."""
+    """An accepted answer, an attempt at an approved call, or a received message."""
 
     key: str
     name: str
@@ -38,7 +39,7 @@ class Lease(Protocol):
     def remove(self, keys: Collection[str]) -> None: ...
 
     def settle(self) -> None:
-        """The run is over, so that nothing will read its rows again."""
+        """The run is over, so that nothing will read its answers and attempts again."""
 
 
 def lost_hold() -> ThreadBusyError:
@@ -96,4 +97,4 @@ class MemoryLease:
                 _rows.pop((self._scope, key), None)
 
     def settle(self) -> None:
-        self.remove(self._touched)
+        self.remove([row.key for row in self.read(list(self._touched)) if row.status != RECEIVED])

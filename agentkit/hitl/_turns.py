@@ -16,7 +16,8 @@ from agentkit.hitl._answers import explain, match_questions, resume_values
 from agentkit.hitl._closing import accepted_for_tools, closing_updates, needs_middleware
 from agentkit.hitl._journal import Records, RunJournal
 from agentkit.hitl._types import Answer, PendingCall, Turn
-from agentkit.hitl._view import Level, ThreadView, questions_of
+from agentkit.hitl._view import Level, Question, ThreadView, questions_of
+from agentkit.middlewares._client_definitions import Definition
 from agentkit.middlewares._errors import InvalidAnswerError, StaleAnswerError, ThreadBusyError
 from agentkit.middlewares._graphs import Graph
 from agentkit.middlewares._journal import JOURNAL_KEY
@@ -41,37 +42,62 @@ class Turns:
     def __init__(self, agent: Graph, thread_id: str, context: Any, records: Records) -> None:
         self.agent, self.records = agent, records
         self._thread_id, self._context = thread_id, context
+        self._journal: RunJournal | None = None
+        self.client_tools: list[Definition] | None = None
 
     def send(self, read_input: Callable[[], dict[str, Any]]) -> Steps[Turn]:
         graph_input = yield Wait(read_input)  # first, so that bad input cancels nothing
-        view = yield from self._hold()
-        yield from self._close(view)
-        closed = ThreadView(view.top, questions=[], accepted={})
-        return (yield from self._finish((yield from self._run(closed, graph_input))))
+        return (yield from self.start((yield from self.hold()), graph_input)).turn()
 
     def resume(self, answers: Sequence[Answer]) -> Steps[Turn]:
-        view = yield from self._hold()
+        view = yield from self.hold()
         matched = match_questions(view, answers)
         if late := [question.call.name for question, _ in matched if question.is_expired]:
-            yield from self._finish((yield from self._run(view)))
+            yield from self.go_on(view)
             raise StaleAnswerError(
                 f"The deadline for {late[0]!r} has passed, so the call was closed as expired. "
                 "No answer in this batch was used; recover() returns the thread as it is now."
             )
+        return (yield from self.answer(view, matched)).turn()
+
+    def cancel(self) -> Steps[Turn]:
+        return (yield from self.end((yield from self.hold()))).turn()
+
+    def recover(self) -> Steps[Turn]:
+        return (yield from self.go_on((yield from self.hold()))).turn()
+
+    def start(self, view: ThreadView, graph_input: dict[str, Any]) -> Steps[ThreadView]:
+        yield from self._close(view)
+        closed = ThreadView(view.top, questions=[], accepted={})
+        return (yield from self._finish((yield from self._run(closed, graph_input))))
+
+    def answer(
+        self,
+        view: ThreadView,
+        matched: Sequence[tuple[Question, Answer]],
+        *,
+        one_step: bool = False,
+    ) -> Steps[ThreadView]:
         values = yield Wait(partial(resume_values, matched))
         # From here on a crash cannot lose the answers, and no others can replace them.
         yield Wait(partial(self.records.accept, [question for question, _ in matched], values))
-        return (yield from self._finish((yield from self._run(view, answers=values))))
+        view = yield from self._run(view, answers=values, one_step=one_step)
+        return view if one_step else (yield from self._finish(view))
 
-    def cancel(self) -> Steps[Turn]:
-        yield from self._close((yield from self._hold()))
+    def end(self, view: ThreadView) -> Steps[ThreadView]:
+        yield from self._close(view)
         return (yield from self._finish((yield from self.view())))
 
-    def recover(self) -> Steps[Turn]:
-        view = yield from self._hold()
+    def go_on(self, view: ThreadView) -> Steps[ThreadView]:
         if view.can_go_on:
             view = yield from self._run(view)
         return (yield from self._finish(view))
+
+    def stop_after_step(self) -> bool:
+        """Ask the run to stop. Returns whether it can be cut off with no approved tool at work."""
+        if self._journal:
+            self._journal.stop_after_step()
+        return not (self._journal and self._journal.running)
 
     def pending(self) -> Steps[list[PendingCall]]:
         return (yield from self.view()).pending
@@ -101,7 +127,7 @@ class Turns:
                         call_ids += [call["id"] for call, _ in latest_calls(messages)]
         return call_ids
 
-    def _hold(self) -> Steps[ThreadView]:
+    def hold(self) -> Steps[ThreadView]:
         waits = iter(_LOCK_WAITS)
         while not (yield Wait(self.records.lease.try_acquire)):
             if (seconds := next(waits, None)) is None:
@@ -112,7 +138,7 @@ class Turns:
             yield _either(time.sleep, asyncio.sleep, seconds)
         return (yield from self.view())
 
-    def _finish(self, view: ThreadView) -> Steps[Turn]:
+    def _finish(self, view: ThreadView) -> Steps[ThreadView]:
         # An answer accepted before a crash is sent only once the graph has asked for it again.
         # Sent blindly, LangGraph could take it as the answer to the same tool's next question.
         delivered: set[str] = set()
@@ -121,7 +147,7 @@ class Turns:
             view = yield from self._run(view, answers=owed)
         if not view.top.snapshot.tasks:
             self.records.lease.settle()
-        return view.turn()
+        return view
 
     def _close(self, view: ThreadView) -> Steps[None]:
         if needs_middleware(view):
@@ -141,14 +167,16 @@ class Turns:
         *,
         answers: Mapping[str, Any] | None = None,
         closing: bool = False,
+        one_step: bool = False,
     ) -> Steps[ThreadView]:
-        journal = RunJournal(self.records, view, answers or {}, closing=closing)
+        journal = self._journal = RunJournal(self.records, view, answers or {}, closing=closing)
+        journal.client_tools = self.client_tools
         options = {
             "config": self._config(**{JOURNAL_KEY: journal}),
             "context": self._context,
             "control": journal.control,
             "durability": "sync",
-            "interrupt_after": "*" if closing else None,
+            "interrupt_after": "*" if closing or one_step else None,
         }
         try:
             yield RunGraph(Command(resume=answers) if answers else graph_input, options)

@@ -1,0 +1,10 @@
+"""Serve an agent to AG-UI front ends. Needs the `server` extra."""
+
+from agentkit.middlewares._errors import missing_extra
+
+try:
+    from agentkit.server._router import agui_router
+except ModuleNotFoundError as error:
+    raise missing_extra("agentkit.server", "server") from error
+
+__all__ = ["agui_router"]

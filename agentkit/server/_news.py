@@ -1,0 +1,128 @@
+"""Pick out what a request adds to the stored thread. The rest of its history is ignored."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import ag_ui.core as ui
+from langchain_core.messages import AIMessage, HumanMessage
+
+from agentkit.hitl import Answer, PendingCall
+from agentkit.hitl._view import Question
+from agentkit.middlewares._errors import AgentKitError, InvalidAnswerError
+from agentkit.middlewares._text import shorten
+from agentkit.server._transcript import Transcript
+
+
+class InterruptOpenError(AgentKitError):
+    pass
+
+
+@dataclass
+class News:
+    messages: list[HumanMessage] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    answered_calls: set[str] = field(default_factory=set)
+    abandons: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_news(
+    run: ui.RunAgentInput,
+    transcript: Transcript,
+    reviewer: str,
+    received: Callable[[Collection[str]], set[str]],
+) -> News:
+    news = News()
+    uncovered = _read_resume(news, run.resume or [], transcript, reviewer)
+    _read_results(news, run.messages, transcript)
+    _read_messages(news, run.messages, transcript, received)
+    if uncovered and news.messages:
+        raise InterruptOpenError(
+            f"Interrupt {uncovered[0].id} is still open. Resolve or cancel it in `resume`, then "
+            "send the message again; a request with no new message lists what is open."
+        )
+    # Abandoning ends the whole turn, which must not take an unanswered interrupt with it.
+    news.abandons = news.abandons and not uncovered
+    return news
+
+
+def _read_resume(
+    news: News, entries: list[ui.ResumeEntry], transcript: Transcript, reviewer: str
+) -> list[Question]:
+    """Returns the open interrupts that have no entry."""
+    asked = {q.id: q for q in transcript.view.unanswered if not transcript.is_browser_call(q)}
+    statuses: dict[str, str] = {}
+    for entry in entries:
+        question = asked.get(entry.interrupt_id)
+        if question and statuses.setdefault(question.id, entry.status) != entry.status:
+            raise InvalidAnswerError(f"Interrupt {question.id} is both resolved and cancelled.")
+        if question and entry.status == "cancelled":
+            news.abandons = True
+        elif question and not question.is_expired:
+            news.answers.append(_answer(question.call, entry.payload, reviewer))
+        else:
+            name = shorten(repr(entry.interrupt_id), 80)
+            news.warnings.append(f"Interrupt {name} is not open, so its answer was skipped.")
+    return [q for q in asked.values() if q.id not in statuses and not q.is_expired]
+
+
+def _answer(call: PendingCall, payload: Any, reviewer: str) -> Answer:
+    if call.kind != "approval":
+        return call.answer(payload) if call.kind == "interrupt" else call.result(payload)
+    if not isinstance(payload, dict) or not isinstance(payload.get("approved"), bool):
+        raise InvalidAnswerError(
+            f'The payload for {call.name!r} must hold "approved": true or "approved": false.'
+        )
+    if not payload["approved"]:
+        if payload.get("response") is not None:
+            return call.respond(payload["response"], by=reviewer)
+        return call.reject(payload.get("reason"), by=reviewer)
+    edited = payload.get("editedArgs")
+    if edited is None or (edited == call.args and "approve" in call.allowed_decisions):
+        return call.approve(by=reviewer)
+    return call.edit(edited, by=reviewer)
+
+
+def _read_results(news: News, messages: list[Any], transcript: Transcript) -> None:
+    browser_calls = filter(transcript.is_browser_call, transcript.view.unanswered)
+    waiting = {transcript.call_id_of[question.id]: question.call for question in browser_calls}
+    replies = {message.id for message in transcript.stored if isinstance(message, AIMessage)}
+    # An old request may answer an earlier call that had the same id, since summarized away.
+    forgotten: set[str] = set()
+    for message in messages:
+        if isinstance(message, ui.AssistantMessage):
+            ids = {call.id for call in message.tool_calls or ()}
+            forgotten = forgotten - ids if message.id in replies else forgotten | ids
+        elif (
+            isinstance(message, ui.ToolMessage)
+            and message.tool_call_id in waiting.keys() - forgotten
+        ):
+            call = waiting.pop(message.tool_call_id)
+            text = _text_of(message.content, news)
+            failed = message.error is not None
+            news.answers.append(call.error(message.error or text) if failed else call.result(text))
+            news.answered_calls.add(message.tool_call_id)
+
+
+def _read_messages(
+    news: News,
+    messages: list[Any],
+    transcript: Transcript,
+    received: Callable[[Collection[str]], set[str]],
+) -> None:
+    known = {message.id for message in transcript.stored}
+    start = max((n + 1 for n, message in enumerate(messages) if message.id in known), default=0)
+    unknown = {m.id: m for m in messages[start:] if isinstance(m, ui.UserMessage)}
+    repeated = received(unknown.keys()) if unknown else set()
+    for message in (m for m in unknown.values() if m.id not in repeated):
+        if (text := _text_of(message.content, news)).strip():
+            news.messages.append(HumanMessage(text, id=message.id))
+
+
+def _text_of(content: Any, news: News) -> str:
+    if isinstance(content, str):
+        return content
+    if dropped := sorted({part.type for part in content} - {"text"}):
+        news.warnings.append(f"Only text is passed on; dropped: {', '.join(dropped)}.")
+    return "".join(part.text for part in content if part.type == "text")

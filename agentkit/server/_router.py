@@ -1,0 +1,96 @@
+"""The FastAPI route."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any
+
+from ag_ui.encoder import EventEncoder
+from fastapi import APIRouter, HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from langgraph.checkpoint.base import BaseCheckpointSaver
+
+from agentkit import AgentConfigError, Conversation, Ledger
+from agentkit.hitl._conversation import checked_saver
+from agentkit.middlewares._graphs import Graph
+from agentkit.server._request import parse, read_body
+from agentkit.server._run import Exposure, Run
+
+_NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+def agui_router(
+    agent: Graph,
+    *,
+    identify: Callable[[Request], str | Awaitable[str | None] | None],
+    path: str = "/agent",
+    ledger: Ledger | None = None,
+    context: Callable[[Request], Any] | None = None,
+    expose_state: Collection[str] = (),
+    expose_errors: bool = False,
+) -> APIRouter:
+    """A router that serves the agent's threads to AG-UI 1.0 clients at `POST path`.
+
+    Args:
+        agent: A compiled graph with a checkpointer, sync or async.
+        identify: Returns who is calling, or `None` for a 401. The identity scopes thread ids and
+            names the reviewer in the audit. It may be async, and may raise `HTTPException`.
+        ledger: Needed with a durable checkpointer or several workers.
+        context: Returns the runtime context for a request. It may be async.
+        expose_state: State keys to send to the client, such as `["audit"]`.
+        expose_errors: Send the client the text of exceptions.
+
+    Example:
+        ```python
+        app = FastAPI()
+        app.include_router(agui_router(agent, identify=lambda request: request.session.get("user")))
+        ```
+    """
+    saver = checked_saver(agent, ledger)
+    if not callable(identify) or not (context is None or callable(context)):
+        raise AgentConfigError(
+            "agui_router's identify and context must be functions of the request."
+        )
+    if unknown := [key for key in expose_state if key not in agent.channels]:
+        raise AgentConfigError(
+            f"expose_state takes a list of the agent's state keys, not {unknown}."
+        )
+    exposure, router = Exposure(tuple(expose_state), expose_errors), APIRouter()
+    is_async: bool | None = None
+
+    @router.post(path)
+    async def run_agent(request: Request) -> StreamingResponse:
+        nonlocal is_async
+        body = await read_body(request)
+        identity = await _call(identify, request)
+        if identity is None or identity == "":
+            raise HTTPException(401, "Sign in first.")
+        if not isinstance(identity, str):
+            raise AgentConfigError(f"identify must return text or None, not {type(identity)}.")
+        run, client_tools = await run_in_threadpool(parse, body, agent)
+        scope = identity.replace("%", "%25").replace("/", "%2F")
+        given = await _call(context, request) if context else None
+        turns = Conversation(
+            agent, f"{scope}/{run.thread_id}", ledger=ledger, context=given
+        )._turns()
+        turns.client_tools = client_tools
+        if is_async is None:
+            is_async = await _works_async(saver)
+        events = Run(turns, run, identity, exposure).events(is_async=is_async)
+        media_type = EventEncoder().get_content_type()
+        return StreamingResponse(events, media_type=media_type, headers=_NO_BUFFERING)
+
+    return router
+
+
+async def _call(function: Callable[[Request], Any], request: Request) -> Any:
+    result = await run_in_threadpool(function, request)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _works_async(saver: BaseCheckpointSaver[Any]) -> bool:
+    try:
+        await saver.aget_tuple({"configurable": {"thread_id": "agentkit", "checkpoint_ns": ""}})
+    except NotImplementedError:
+        return False
+    return True

@@ -1,0 +1,159 @@
+"""One AG-UI run: hold the thread, act on what is new, and report where it stands."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ag_ui.core as ui
+from ag_ui.encoder import EventEncoder
+from fastapi.concurrency import run_in_threadpool
+from langchain_core.messages import BaseMessage
+from langgraph.errors import GraphDrained
+
+from agentkit.hitl._answers import match_questions
+from agentkit.hitl._drivers import acall, start_task, stream
+from agentkit.hitl._turns import Turns
+from agentkit.hitl._view import ThreadView
+from agentkit.middlewares._errors import InvalidAnswerError, StaleAnswerError, ThreadBusyError
+from agentkit.middlewares._steps import Steps, Wait
+from agentkit.middlewares._text import describe, plain
+from agentkit.server._live_events import LiveEvents
+from agentkit.server._news import InterruptOpenError, News, read_news
+from agentkit.server._transcript import Transcript
+
+logger = logging.getLogger("agentkit")
+
+_SECONDS_BETWEEN_KEEP_ALIVES = 15
+_MAX_WARNINGS = 10
+_REFUSALS: dict[type, str] = {
+    InvalidAnswerError: "invalid_answer",
+    StaleAnswerError: "invalid_answer",
+    InterruptOpenError: "interrupt_open",
+}
+
+
+@dataclass(frozen=True)
+class Exposure:
+    state_keys: Collection[str]
+    errors: bool
+
+
+class Run:
+    def __init__(
+        self, turns: Turns, request: ui.RunAgentInput, reviewer: str, exposure: Exposure
+    ) -> None:
+        self._turns, self._request, self._reviewer = turns, request, reviewer
+        self._exposure = exposure
+        self._ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
+        self._live: LiveEvents | None = None
+        self._loop = asyncio.get_running_loop()
+        self._outbox: asyncio.Queue[str | None] = asyncio.Queue()
+
+    async def events(self, *, is_async: bool) -> AsyncIterator[str]:
+        self._emit(ui.RunStartedEvent(**self._ids, protocol_version=ui.PROTOCOL_VERSION))
+        task = start_task(self._work(is_async))
+        try:
+            while True:
+                try:
+                    text = await asyncio.wait_for(self._outbox.get(), _SECONDS_BETWEEN_KEEP_ALIVES)
+                except TimeoutError:
+                    text = ": waiting\n\n"  # so that proxies keep a slow tool's stream open
+                if text is None:
+                    return
+                yield text
+        finally:
+            # A reload must not turn a payment in progress into an unknown outcome.
+            if self._turns.stop_after_step() and is_async:
+                task.cancel()
+
+    async def _work(self, is_async: bool) -> None:
+        try:
+            if is_async:
+                ending = await acall(self._turns, self._steps(), self._show)
+            else:
+                ending = await run_in_threadpool(self._work_blocking)
+            self._emit(*ending)  # only now, so that the client's next request finds the thread free
+        except Exception as error:
+            self._emit(self._error_event(error))
+        finally:
+            self._loop.call_soon(self._outbox.put_nowait, None)
+
+    def _work_blocking(self) -> list[ui.BaseEvent]:
+        ending: list[ui.BaseEvent] = []
+        for item in stream(self._turns, self._steps()):
+            if isinstance(item, BaseMessage):
+                self._show(item)
+            else:
+                ending = item
+        return ending
+
+    def _steps(self) -> Steps[list[ui.BaseEvent]]:
+        turns = self._turns
+        transcript = self._transcript((yield from turns.hold()))
+        read = partial(read_news, self._request, transcript, self._reviewer, turns.records.received)
+        news: News = yield Wait(read)
+        for warning in news.warnings[:_MAX_WARNINGS]:
+            logger.warning("%s", warning)
+            self._emit(ui.CustomEvent(name="warning", value=warning))
+        self._live = LiveEvents(transcript, news.answered_calls)
+        last: ui.BaseEvent | None = None
+        try:
+            view = yield from self._act(transcript.view, news)
+        except Exception as error:
+            last, view = self._error_event(error), (yield from turns.view())
+        transcript = self._transcript(view)
+        abandoned = news.abandons and not news.messages
+        outcome = ui.RunFinishedCancelledOutcome() if abandoned else transcript.outcome()
+        snapshots = yield Wait(lambda: list(self._snapshots(transcript)))
+        finished = last or ui.RunFinishedEvent(**self._ids, outcome=outcome)
+        return [*self._live.close(), *snapshots, finished]
+
+    def _act(self, view: ThreadView, news: News) -> Steps[ThreadView]:
+        turns = self._turns
+        if news.answers:
+            matched = match_questions(view, news.answers)
+            view = yield from turns.answer(view, matched, one_step=bool(news.messages))
+        if news.messages:
+            given: dict[str, Any] = {"messages": news.messages}
+            if "client_tools" in turns.agent.channels:
+                given["client_tools"] = turns.client_tools
+            view = yield from turns.start(view, given)
+            yield Wait(partial(turns.records.receive, [str(m.id) for m in news.messages]))
+        elif news.abandons:
+            view = yield from turns.end(view)
+        elif not news.answers:
+            view = yield from turns.go_on(view)
+        return view
+
+    def _snapshots(self, transcript: Transcript) -> Iterator[ui.BaseEvent]:
+        yield ui.MessagesSnapshotEvent(messages=list(transcript.messages()))
+        if keys := self._exposure.state_keys:
+            values = transcript.view.top.values
+            yield ui.StateSnapshotEvent(snapshot={k: plain(values[k]) for k in keys if k in values})
+
+    def _error_event(self, error: Exception) -> ui.RunErrorEvent:
+        if isinstance(error, ThreadBusyError):
+            text = "This thread is busy with another run. Try again when that has finished."
+            return ui.RunErrorEvent(code="thread_busy", message=text)
+        if code := _REFUSALS.get(type(error)):
+            return ui.RunErrorEvent(code=code, message=str(error))
+        if not isinstance(error, GraphDrained):  # the client has gone
+            logger.error("Run %r failed.", self._request.run_id, exc_info=error)
+        text = (
+            describe(error) if self._exposure.errors else "The run failed. It can be tried again."
+        )
+        return ui.RunErrorEvent(code="run_failed", message=text)
+
+    def _transcript(self, view: ThreadView) -> Transcript:
+        return Transcript(view, expose_errors=self._exposure.errors)
+
+    def _show(self, message: BaseMessage) -> None:
+        if self._live:
+            self._emit(*self._live.of(message))
+
+    def _emit(self, *events: ui.BaseEvent) -> None:
+        for event in events:
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, EventEncoder().encode(event))

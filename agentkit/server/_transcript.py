@@ -1,0 +1,147 @@
+"""A stored thread as an AG-UI client may see it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import ag_ui.core as ui
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+
+from agentkit.hitl._view import Question, ThreadView
+from agentkit.middlewares._call_record import OUTCOME_KEY
+from agentkit.middlewares._messages import every_call
+from agentkit.middlewares._text import plain, to_json
+
+# ModelRetryMiddleware puts the exception in a reply that starts like this.
+_FAILED_MODEL_CALL = re.compile(r"Model call failed after \d+ attempts? with ")
+_DECISION_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "editedArgs": {"type": "object"},
+        "reason": {"type": "string"},
+        "response": {"type": "string"},
+    },
+    "required": ["approved"],
+}
+
+
+class CallIds:
+    """AG-UI needs tool call ids that are unique in the thread, which providers do not promise."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def claim(self, provided: str | None, message_id: str | None, position: int) -> str:
+        call_id = provided if provided and provided not in self._taken else None
+        self._taken.add(call_id := call_id or f"{message_id}-{position}")
+        return call_id
+
+
+class Transcript:
+    def __init__(self, view: ThreadView, *, expose_errors: bool) -> None:
+        self.view, self._expose_errors = view, expose_errors
+        # A workflow holds its agent's latest messages only once the agent has finished.
+        levels = reversed(list(view.top.walk()))
+        by_id = {message.id or id(message): message for x in levels for message in x.messages}
+        self.stored = list(by_id.values())
+        self.ids = CallIds()
+        self._wire_ids = {
+            id(call): self.ids.claim(call["id"], message.id, position)
+            for message in self.stored
+            if isinstance(message, AIMessage)
+            for position, call in enumerate(message.tool_calls)
+        }
+        pairs = every_call(self.stored)
+        self.open_calls = [(self._wire_ids[id(call)], call) for call, result in pairs if not result]
+        self._answers = {id(result): self._wire_ids[id(call)] for call, result in pairs if result}
+        self._client_tools = {
+            tool["name"] for x in view.top.walk() for tool in x.values.get("client_tools") or ()
+        }
+        self.call_id_of = self._match_questions()
+
+    def _match_questions(self) -> dict[str, str]:
+        """The wire id of each open question's call. A sub-agent's calls have none."""
+        free, matched = dict(self.open_calls), {}
+        for question in (q for q in self.view.unanswered if q.is_own_call):
+            asked = question.call
+            same = [k for k, c in free.items() if _same(c, asked.tool_call_id, asked.name)]
+            if same:
+                matched[asked.id] = next(
+                    (k for k in same if free[k]["args"] == asked.args), same[0]
+                )
+                del free[matched[asked.id]]
+        return matched
+
+    def is_browser_call(self, question: Question) -> bool:
+        """Answered by a tool message. Every other question is an AG-UI interrupt."""
+        return question.call.kind == "client_tool" and question.id in self.call_id_of
+
+    def messages(self) -> Iterator[Any]:
+        # After an edit, the browser must run what the reviewer approved.
+        asked = {self.call_id_of.get(call.id): call.args for call in self.view.pending}
+        for position, message in enumerate(self.stored):
+            message_id = message.id or f"message-{position}"
+            if isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
+                yield ui.UserMessage(id=message_id, content=message.text)
+            elif isinstance(message, AIMessage):
+                calls = [self._call(call, asked) for call in message.tool_calls]
+                text = self.text_of(message)
+                yield ui.AssistantMessage(id=message_id, content=text, tool_calls=calls or None)
+            elif isinstance(message, ToolMessage) and (call_id := self._answers.get(id(message))):
+                text = self.text_of(message)
+                error = text if message.status == "error" else None
+                yield ui.ToolMessage(id=message_id, tool_call_id=call_id, content=text, error=error)
+
+    def _call(self, call: ToolCall, asked: dict[str | None, Any]) -> ui.ToolCall:
+        call_id = self._wire_ids[id(call)]
+        arguments = to_json(asked.get(call_id, call["args"]))
+        return ui.ToolCall(
+            id=call_id, function=ui.FunctionCall(name=call["name"], arguments=arguments)
+        )
+
+    def text_of(self, message: BaseMessage) -> str:
+        """A message's text, unless that is an exception's."""
+        text = str(message.text)
+        if self._expose_errors:
+            return text
+        if isinstance(message, ToolMessage) and message.status == "error":
+            status = message.response_metadata.get(OUTCOME_KEY, {}).get("status", "error")
+            by_reviewer = message.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
+            if status == "error" and not by_reviewer and message.name not in self._client_tools:
+                return "The tool failed."
+        return "The model call failed." if _FAILED_MODEL_CALL.match(text) else text
+
+    def outcome(self) -> ui.RunFinishedSuccessOutcome | ui.RunFinishedInterruptOutcome:
+        questions = self.view.unanswered
+        if interrupts := [self._interrupt(q) for q in questions if not self.is_browser_call(q)]:
+            return ui.RunFinishedInterruptOutcome(interrupts=interrupts)
+        waiting = [self.call_id_of[question.id] for question in questions]
+        return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=waiting or None)
+
+    def _interrupt(self, question: Question) -> ui.Interrupt:
+        call, schema = question.call, question.interrupt.response_schema
+        if call.kind == "interrupt":
+            return ui.Interrupt(
+                id=call.id,
+                reason="input_required",
+                message=call.value if isinstance(call.value, str) else None,
+                response_schema=schema if isinstance(schema, dict) else None,
+                metadata={"value": plain(call.value)},
+            )
+        details = {"name": call.name, "args": plain(call.args)}
+        if call.kind == "client_tool":
+            return ui.Interrupt(id=call.id, reason="client_tool", metadata=details)
+        return ui.Interrupt(
+            id=call.id,
+            reason="tool_call",
+            message=call.description,
+            tool_call_id=self.call_id_of.get(call.id),
+            response_schema=_DECISION_SCHEMA,
+            expires_at=call.expires_at.isoformat() if call.expires_at else None,
+            metadata={**details, "allowedDecisions": list(call.allowed_decisions)},
+        )
+
+
+def _same(call: ToolCall, call_id: str | None, name: str) -> bool:
+    return (call["id"], call["name"]) == (call_id, name)
