@@ -51,8 +51,8 @@ def _envelope(message: BaseMessage, answered: set[str]) -> dict[str, Any]:
 def _content(message: BaseMessage, where: str) -> str | list[dict[str, str]]:
     parts = []
     for block in message.content_blocks:
-        if part := _part(block, where):
-            parts.append(part)
+        if found := _parts(block, where):
+            parts += found
         # The rest of a reply is reasoning and tool calls, which are not sent as content.
         elif block["type"] in _MEDIA_TYPES or not isinstance(message, AIMessage):
             shown = block["value"].get("type") if block["type"] == "non_standard" else block["type"]
@@ -65,14 +65,18 @@ def _content(message: BaseMessage, where: str) -> str | list[dict[str, str]]:
     return "\n".join(part["text"] for part in parts)
 
 
-def _part(block: Mapping[str, Any], where: str) -> dict[str, str] | None:
+def _parts(block: Mapping[str, Any], where: str) -> list[dict[str, str]]:
     # DashScope's own shape, {"image": url}, is a non-standard block to LangChain.
     block = block["value"] if block["type"] == "non_standard" else block
+    parts = []
     if block.get("type") == "image" or "image" in block:
-        return {"image": _image_url(block, where)}
-    if block.get("type") in {"text", "text-plain"} and "text" in block:
-        return {"text": block["text"]}
-    return None
+        parts.append({"image": _image_url(block, where)})
+    if (parts or block.get("type") in {"text", "text-plain"}) and isinstance(
+        block.get("text"), str
+    ):
+        # Half a surrogate pair cannot be sent, and would fail every later turn too.
+        parts.append({"text": block["text"].encode(errors="replace").decode()})
+    return parts
 
 
 def _image_url(block: Mapping[str, Any], where: str) -> str:

@@ -166,3 +166,16 @@ def test_each_path_is_tried_once_even_if_refused_inside_the_stream(qwen):
     with pytest.raises(ModelInvalidRequestError, match="url error"):
         model.invoke("问")
     assert [request.multimodal for request in server.requests] == [False, True]
+
+
+def test_text_and_an_image_in_one_block_are_both_sent(qwen):
+    server, model = qwen("一只猫", model="qwen-vl-max")
+    model.invoke([HumanMessage([{"image": URL, "text": "这是什么？"}])])
+    assert server.requests[0].messages[0]["content"] == [{"image": URL}, {"text": "这是什么？"}]
+
+
+def test_half_an_emoji_does_not_stop_a_conversation(qwen):
+    server, model = qwen("好")
+    # What JavaScript's slice() leaves of "晴😀".
+    model.invoke("晴\ud83d")
+    assert server.requests[0].messages[0]["content"] == "晴?"
