@@ -27,7 +27,9 @@ def resolve_endpoint(
     if not base_url and not region:
         base_url = variables.get("DASHSCOPE_BASE_URL") or variables.get("DASHSCOPE_HTTP_BASE_URL")
     workspace = workspace or variables.get("DASHSCOPE_WORKSPACE")
-    if workspace and not re.fullmatch(r"[A-Za-z0-9_-]+", workspace):
+    if workspace and not (
+        isinstance(workspace, str) and re.fullmatch(r"[A-Za-z0-9_-]+", workspace)
+    ):
         raise AgentConfigError(
             f"workspace {workspace!r} is not a workspace id. Copy the id, not the name, from the "
             "Model Studio console."

@@ -67,7 +67,8 @@ _BY_CODE: tuple[tuple[tuple[str, ...], type[DashScopeError]], ...] = (
     (("AccessDenied", "Arrearage", "FreeTierOnly"), QwenPermissionDeniedError),
     (("ModelNotFound", "Model.NotExist"), QwenNotFoundError),
     (("Throttling",), QwenRateLimitError),
-    (("InternalError", "TimeOut", "Timeout", "Unavailable", "ModelServingError"), QwenAPIError),
+    (("InternalError", "SystemError", "TimeOut", "Timeout", "Unavailable"), QwenAPIError),
+    (("ModelServingError", "ModelServiceFailed"), QwenAPIError),
 )
 _BY_STATUS: dict[int | None, type[DashScopeError]] = {
     401: QwenAuthenticationError,
@@ -85,9 +86,7 @@ _HINTS: dict[type[DashScopeError], str] = {
 }
 
 
-def typed_error(
-    error: DashScopeError | httpx.RequestError, key: SecretStr, request_id: str | None
-) -> DashScopeError:
+def typed_error(error: Exception, key: SecretStr, request_id: str | None) -> DashScopeError:
     """Return the model error for a failure, with the key removed in case it was echoed."""
     kind = _classify(error)
     source = error if isinstance(error, DashScopeError) else DashScopeError(repr(error))
@@ -101,17 +100,21 @@ def typed_error(
     )
 
 
-def _classify(error: DashScopeError | httpx.RequestError) -> type[DashScopeError]:
+def _classify(error: Exception) -> type[DashScopeError]:
     if isinstance(error, APITimeoutError | httpx.TimeoutException):
         return QwenTimeoutError
-    if isinstance(error, APIConnectionError):
-        return QwenConnectionError
-    # Once a stream is open the SDK lets httpx's errors through; a broken frame has no status.
-    if isinstance(error, httpx.RequestError) or error.status_code is None:
+    # Once a stream is open the SDK lets httpx's errors through.
+    if isinstance(error, httpx.NetworkError | httpx.ProtocolError):
         return QwenIncompleteStreamError
-    if "Range of input length" in error.message:
+    # This includes an answer that is no stream at all, such as a proxy's login page.
+    if isinstance(error, APIConnectionError | httpx.TransportError):
+        return QwenConnectionError
+    # A broken frame has no status.
+    if not isinstance(error, DashScopeError) or error.status_code is None:
+        return QwenIncompleteStreamError
+    if "Range of input length" in str(error):
         return QwenContextOverflowError
-    if "Model not exist" in error.message:
+    if "Model not exist" in str(error):
         return QwenNotFoundError
     for parts, kind in _BY_CODE:
         if any(part in str(error.code) for part in parts):

@@ -8,11 +8,16 @@ from typing import Any
 
 import httpx
 from dashscope.v2.errors import DashScopeError
-from langchain_core.exceptions import ModelAPIError, ModelError, ModelRateLimitError
+from langchain_core.exceptions import (
+    ModelAPIError,
+    ModelError,
+    ModelRateLimitError,
+    OutputParserException,
+)
 from langchain_core.messages import AIMessageChunk, UsageMetadata
 from langchain_core.messages.ai import add_usage
 from langchain_core.outputs import ChatGenerationChunk
-from pydantic import SecretStr
+from pydantic import SecretStr, ValidationError
 from tenacity import (
     RetryCallState,
     before_sleep_log,
@@ -21,7 +26,7 @@ from tenacity import (
     wait_exponential_jitter,
 )
 
-from agentkit.tongyi._errors import QwenRefusalError, typed_error
+from agentkit.tongyi._errors import QwenIncompleteStreamError, QwenRefusalError, typed_error
 from agentkit.tongyi._messages import has_images
 from agentkit.tongyi._reply import Reply
 
@@ -49,6 +54,7 @@ class Exchange:
     messages: list[dict[str, Any]]
     parameters: dict[str, Any]
     must_call_tool: bool
+    needs_valid_call: bool
     key: SecretStr
     timeout: float
     max_retries: int
@@ -101,6 +107,11 @@ class Exchange:
         self.habits.multimodal = self._multimodal
         if reply.usage:
             self._usage = add_usage(self._usage, reply.usage)
+        if self.needs_valid_call and (broken := reply.broken_arguments()):
+            raise OutputParserException(
+                f"The structured output of {self.model} is not valid JSON; try again.",
+                llm_output="\n".join(broken.values()),
+            )
         if self.must_call_tool and not reply.arguments:
             self._remind()
         else:
@@ -115,11 +126,17 @@ class Exchange:
             yield
         except ModelError:
             raise
-        except (DashScopeError, httpx.RequestError) as failure:
+        except (DashScopeError, httpx.RequestError, ValidationError) as failure:
+            # Any other validation error is about the request, not about a frame.
+            if isinstance(failure, ValidationError) and failure.title != "ChatCompletionChunk":
+                raise
             error = typed_error(failure, self.key, self._reply.request_id)
             if not (self._can_send_again and self._adapt_to(error)):
-                # The cause could hold the key.
-                raise error from None
+                try:
+                    raise error from None
+                finally:
+                    # The original could hold the key, and `from None` only hides it.
+                    error.__context__ = None
 
     @property
     def _can_send_again(self) -> bool:
@@ -162,6 +179,11 @@ class Exchange:
 
     def _remind(self) -> None:
         names = ", ".join(self._tool_names)
+        if self._reply.finish_reason == "length":
+            raise QwenIncompleteStreamError(
+                f"The reply reached its token limit before calling {names}. Raise max_tokens.",
+                request_id=self._reply.request_id,
+            )
         if self._reminded:
             raise QwenRefusalError(
                 f"{self.model} had to call one of {names}, but twice answered in text. Say in "

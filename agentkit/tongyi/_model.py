@@ -29,7 +29,13 @@ from agentkit.tongyi._errors import QwenConfigError
 from agentkit.tongyi._exchange import PROVIDER, Exchange, Habits
 from agentkit.tongyi._key import resolve_key
 from agentkit.tongyi._messages import to_wire
-from agentkit.tongyi._options import SAMPLING, check_model_kwargs, describe_unknown, tool_parameters
+from agentkit.tongyi._options import (
+    SAMPLING,
+    check_model_kwargs,
+    describe_invalid,
+    describe_unknown,
+    tool_parameters,
+)
 from agentkit.tongyi._tokens import count_tokens, encode
 
 with warnings.catch_warnings():
@@ -71,11 +77,14 @@ class ChatQwen(ChatTongyi):
 
     _clients: Clients = PrivateAttr(default_factory=Clients)
     _habits: dict[str, Habits] = PrivateAttr(default_factory=dict)
+    _needs_valid_call: bool = False
 
     def __init__(self, **fields: Any) -> None:
         known = {*type(self).model_fields, "model", "api_key", "region"}
         if problem := describe_unknown(fields, known):
             raise AgentConfigError(problem)
+        if "model" in fields and "model_name" in fields:
+            raise AgentConfigError("chat_tongyi takes the name as model=, not model_name=.")
         # LangChain copies a model by field name, so the key has two spellings.
         given = fields.pop("api_key", None), fields.pop("dashscope_api_key", None)
         fields["api_key"], variables = resolve_key(given[1] if given[0] is None else given[0])
@@ -85,8 +94,7 @@ class ChatQwen(ChatTongyi):
         try:
             super().__init__(**fields)
         except ValidationError as error:
-            problems = "; ".join(f"{e['loc'][0]}: {e['msg']}" for e in error.errors())
-            raise AgentConfigError(f"Invalid argument for chat_tongyi. {problems}.") from None
+            raise AgentConfigError(describe_invalid(error)) from None
         check_model_kwargs(self.model_kwargs)
 
     @model_validator(mode="before")
@@ -107,8 +115,17 @@ class ChatQwen(ChatTongyi):
         schemas = [convert_to_openai_tool(tool, strict=strict) for tool in tools]
         return self.bind(tools=schemas, tool_choice=tool_choice, **kwargs)
 
-    # The parent's version leaves the model free not to use the schema.
-    with_structured_output = BaseChatModel.with_structured_output
+    def with_structured_output(
+        self, schema: dict[str, Any] | type, *, include_raw: bool = False, **kwargs: Any
+    ) -> Runnable[LanguageModelInput, Any]:
+        """Answer with `schema`, which is offered as a tool that the model must call."""
+        model = self.model_copy()
+        # LangChain's parser would return None for malformed JSON.
+        model._needs_valid_call = not include_raw
+        # The parent's version leaves the model free not to use the schema.
+        return BaseChatModel.with_structured_output(
+            model, schema, include_raw=include_raw, **kwargs
+        )
 
     def get_token_ids(self, text: str) -> list[int]:
         """Tokenize `text` with Qwen's tokenizer."""
@@ -191,6 +208,23 @@ class ChatQwen(ChatTongyi):
                     for chunk in exchange.finish():
                         yield chunk
 
+    def _checked(self, call: dict[str, Any]) -> dict[str, Any]:
+        """Return the options that a call sets, held to the rules of the model's own fields."""
+        if problem := describe_unknown(call, _CALL_OPTIONS):
+            raise QwenConfigError(problem)
+        call = {name: value for name, value in call.items() if value is not None}
+        for name, value in call.items():
+            field = "model_name" if name == "model" else name
+            if field in type(self).model_fields:
+                try:
+                    copy = self.__pydantic_validator__.validate_assignment(
+                        self.model_copy(), field, value
+                    )
+                except ValidationError as error:
+                    raise QwenConfigError(describe_invalid(error)) from None
+                call[name] = getattr(copy, field)
+        return call
+
     def _plan(
         self,
         messages: list[BaseMessage],
@@ -199,8 +233,7 @@ class ChatQwen(ChatTongyi):
         *,
         live: bool,
     ) -> Exchange:
-        if problem := describe_unknown(call, _CALL_OPTIONS):
-            raise QwenConfigError(problem)
+        call = self._checked(call)
         for_this_call = call.get("model_kwargs", {})
         check_model_kwargs(for_this_call)
         parameters: dict[str, Any] = {}
@@ -222,6 +255,7 @@ class ChatQwen(ChatTongyi):
             messages=to_wire(messages),
             parameters=offered | parameters,
             must_call_tool=must_call_tool,
+            needs_valid_call=self._needs_valid_call,
             key=self.dashscope_api_key,
             timeout=call.get("timeout", self.timeout),
             max_retries=self.max_retries,

@@ -48,7 +48,7 @@ class Reply:
                 "The stream ended before the reply was finished; try again.",
                 request_id=self.request_id,
             )
-        broken = {i: text for i, text in self.arguments.items() if not _parses(_strict_json, text)}
+        broken = self.broken_arguments()
         if broken and self.finish_reason == "length":
             raise QwenIncompleteStreamError(
                 "The reply reached its token limit inside a tool call. Raise max_tokens.",
@@ -59,6 +59,10 @@ class Reply:
             for index, text in broken.items()
             if _parses(parse_partial_json, text)
         ]
+
+    def broken_arguments(self) -> dict[int, str]:
+        """Return the arguments that are not a JSON object, by the index of their call."""
+        return {i: text for i, text in self.arguments.items() if not _parses(_strict_json, text)}
 
     def _split(self, delta: Any) -> Iterator[AIMessageChunk]:
         # One kind of content a chunk: `content_blocks` misreads a chunk that mixes them.
@@ -115,7 +119,8 @@ def _usage(usage: dict[str, Any]) -> UsageMetadata:
         output_tokens=usage["output_tokens"],
         total_tokens=usage["total_tokens"] or usage["input_tokens"] + usage["output_tokens"],
     )
-    if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
+    # Some models report it beside the totals.
+    if (cached := (usage.get("prompt_tokens_details") or usage).get("cached_tokens")) is not None:
         result["input_token_details"] = {"cache_read": cached}
     if (thought := (usage.get("output_tokens_details") or {}).get("reasoning_tokens")) is not None:
         result["output_token_details"] = {"reasoning": thought}

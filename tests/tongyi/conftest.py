@@ -1,5 +1,7 @@
 import asyncio
+import threading
 from contextlib import ExitStack
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -30,6 +32,28 @@ def qwen():
         def start(*replies, server_options=None, **options):
             server = stack.enter_context(FakeDashScope(replies, **(server_options or {})))
             return server, chat_tongyi(api_key=KEY, base_url=server.base_url, **options)
+
+        yield start
+
+
+@pytest.fixture
+def qwen_behind():
+    """Make a model whose server always sends this body, for forms that FakeDashScope lacks."""
+    with ExitStack() as stack:
+
+        def start(body, status=200, content_type="text/event-stream"):
+            class Handler(BaseHTTPRequestHandler):
+                def do_POST(self):
+                    self.rfile.read(int(self.headers["Content-Length"]))
+                    self.send_response(status)
+                    self.send_header("Content-Type", content_type)
+                    self.end_headers()
+                    self.wfile.write(body.encode())
+
+            server = stack.enter_context(HTTPServer(("127.0.0.1", 0), Handler))
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.callback(server.shutdown)
+            return chat_tongyi(api_key=KEY, base_url=f"http://127.0.0.1:{server.server_port}")
 
         yield start
 

@@ -1,3 +1,4 @@
+import json
 import operator
 from functools import reduce
 
@@ -37,3 +38,9 @@ def raw_call(arguments, **metadata):
     """A reply that calls `pay` with exactly this text as its arguments."""
     call = {"name": "pay", "args": arguments, "id": "call_1"}
     return AIMessage("", invalid_tool_calls=[call], response_metadata=metadata)
+
+
+def frame(message, finish_reason="null", **fields):
+    """One event of a stream, as text."""
+    output = {"choices": [{"finish_reason": finish_reason, "message": message}]}
+    return f"data:{json.dumps({'request_id': 'request-1', 'output': output, **fields})}\n\n"

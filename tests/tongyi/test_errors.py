@@ -11,7 +11,7 @@ from langchain_core import exceptions as lc
 from agentkit import AgentConfigError
 from agentkit.testing import FakeDashScope
 from agentkit.tongyi import chat_tongyi
-from tests.tongyi.support import KEY
+from tests.tongyi.support import KEY, frame
 
 error, cut = FakeDashScope.error, FakeDashScope.cut
 THROTTLED = error("Throttling.RateQuota")
@@ -35,6 +35,8 @@ THROTTLED = error("Throttling.RateQuota")
         (error("InternalError.Algo"), lc.ModelAPIError, 3),
         (error("RequestTimeOut"), lc.ModelAPIError, 3),
         (error("ModelUnavailable"), lc.ModelAPIError, 3),
+        (error("SystemError", status=500), lc.ModelAPIError, 3),
+        (error("ModelServiceFailed", status=500), lc.ModelAPIError, 3),
     ],
     ids=lambda value: getattr(value, "code", ""),
 )
@@ -95,6 +97,8 @@ def test_an_echoed_key_reaches_no_error_or_log(qwen, ask, caplog):
     assert "Slow, ***" in caplog.text
     assert KEY not in "".join(traceback.format_exception(caught.value)) + caplog.text
     assert KEY.encode() not in pickle.dumps(caught.value)
+    # Error reporters follow the context even when a traceback would not.
+    assert KEY not in repr(caught.value.__context__)
 
 
 def retrying(model):
@@ -129,3 +133,22 @@ def test_model_fallback_takes_over(qwen, run):
     ][-1]
     assert (reply.text, reply.response_metadata["model_name"]) == ("备用模型的回答", "qwen-plus")
     assert len(first.requests) == 3
+
+
+def test_a_frame_that_the_sdk_cannot_read_is_a_model_error(qwen_behind, ask):
+    call = {"index": 0, "function": {"name": "pay", "arguments": None}}
+    model = qwen_behind(frame({"content": "好"}) + frame({"tool_calls": [call]}))
+    with pytest.raises(lc.IncompleteStreamError, match="arguments") as caught:
+        ask(model, "问")
+    assert caught.value.request_id == "request-1"
+
+
+def test_a_web_page_in_place_of_the_service_is_a_connection_error(qwen_behind, ask):
+    with pytest.raises(lc.ModelConnectionError, match=r"text/html.*proxy and base_url"):
+        ask(qwen_behind("<html>请登录</html>", content_type="text/html"), "问")
+
+
+def test_a_gateways_own_error_format_goes_by_its_status(qwen_behind):
+    body = '{"code": 403, "message": {"reason": "blocked"}}'
+    with pytest.raises(lc.ModelPermissionDeniedError, match="blocked"):
+        qwen_behind(body, status=403, content_type="application/json").invoke("问")

@@ -88,6 +88,10 @@ def test_the_environment_chooses_the_host_otherwise(monkeypatch):
         ({"timeout": 0}, "timeout"),
         ({"max_retries": -1}, "max_retries"),
         ({"model": ""}, "model"),
+        ({"model_name": "qwen-plus"}, "model="),
+        ({"workspace": 1234}, "workspace id"),
+        ({"model_kwargs": {"base_address": "http://127.0.0.1:0"}}, "base_url="),
+        ({"model_kwargs": {"request_timeout": 5}}, "timeout="),
         ({"client": object()}, "client"),
         ({"region": "singapore"}, "'singapore'.*ap-southeast-1"),
         ({"region": "eu-central-1"}, "workspace="),
@@ -127,3 +131,32 @@ def test_the_sdk_loads_late_and_quietly():
         [sys.executable, "-W", "default", "-c", script], capture_output=True, text=True
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": 2}, "temperature: .*less than 2"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"timeout": -1}, "timeout"),
+        ({"model": ""}, "model"),
+        ({"base_url": "http://127.0.0.1:0"}, "Pass base_url= to chat_tongyi"),
+        ({"api_key": KEY}, "Pass api_key= to chat_tongyi"),
+        ({"model_kwargs": {"region": "us-east-1"}}, "region="),
+    ],
+)
+def test_a_bad_option_of_a_call_is_named_before_any_request(qwen, options, message):
+    server, model = qwen()
+    with pytest.raises(AgentConfigError, match=message) as caught:
+        model.invoke("问", **options)
+    assert KEY not in str(caught.value)
+    assert server.requests == []
+
+
+def test_none_in_a_call_keeps_the_instances_setting(qwen):
+    server, model = qwen("好", temperature=1)
+    model.invoke("问", temperature=None, model=None, model_kwargs=None, timeout=None)
+    assert (server.requests[0].model, server.requests[0].parameters["temperature"]) == (
+        "qwen-max",
+        1,
+    )

@@ -1,7 +1,12 @@
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.structured_output import ProviderStrategy
-from langchain_core.exceptions import ModelRefusalError
+from langchain_core.exceptions import (
+    IncompleteStreamError,
+    ModelRefusalError,
+    OutputParserException,
+)
+from langchain_core.messages import AIMessage
 from pydantic import BaseModel
 
 from agentkit import AgentConfigError
@@ -100,3 +105,27 @@ def test_a_misspelled_tool_choice_lists_the_tools(qwen):
     _, model = qwen()
     with pytest.raises(AgentConfigError, match=r"'get_wether'.*get_weather"):
         model.bind_tools([get_weather], tool_choice="get_wether").invoke("？")
+
+
+MALFORMED = AIMessage(
+    "", invalid_tool_calls=[{"name": "Forecast", "args": '{"city": "北', "id": "call_1"}]
+)
+
+
+def test_malformed_output_is_an_error_rather_than_none(qwen):
+    _, model = qwen(*[MALFORMED] * 3)
+    structured = model.with_structured_output(Forecast)
+    with pytest.raises(OutputParserException, match="not valid JSON"):
+        structured.invoke("北京？")
+    with pytest.raises(OutputParserException, match="not valid JSON"):
+        list(structured.stream("北京？"))
+    result = model.with_structured_output(Forecast, include_raw=True).invoke("北京？")
+    assert result["raw"].invalid_tool_calls
+
+
+def test_running_out_of_tokens_before_the_answer_says_so(qwen):
+    thought = [{"type": "reasoning", "reasoning": "让我想想"}]
+    reply = AIMessage(thought, response_metadata={"finish_reason": "length"})
+    _, model = qwen(reply, enable_thinking=True)
+    with pytest.raises(IncompleteStreamError, match="max_tokens"):
+        model.with_structured_output(Forecast).invoke("北京？")
