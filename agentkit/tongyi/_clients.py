@@ -19,6 +19,9 @@ class Clients:
         self._lock = threading.Lock()
         self._blocking: dict[Endpoint, Client] = {}
         self._by_loop: dict[tuple[asyncio.AbstractEventLoop, Endpoint], _LoopClient] = {}
+        # Keeps the async clients out of a collected cycle, which would close their sockets
+        # behind the loop's back. Released here instead, they are closed by their loop.
+        weakref.finalize(self, self._by_loop.clear)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A deep copy of the model starts with no connections.

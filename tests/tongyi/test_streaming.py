@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,16 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 
 from agentkit.testing import FakeDashScope, tool_call
-from tests.tongyi.support import get_air_quality, get_weather, names_and_args, raw_call, with_usage
+from agentkit.tongyi import chat_tongyi
+from tests.tongyi.support import (
+    KEY,
+    frame,
+    get_air_quality,
+    get_weather,
+    names_and_args,
+    raw_call,
+    with_usage,
+)
 
 TOOLS = [get_weather, get_air_quality]
 CALLS = [tool_call("get_weather", city="北京"), tool_call("get_air_quality", city="上海")]
@@ -183,3 +193,23 @@ def test_a_used_model_can_be_deep_copied(qwen):
     _, model = qwen("一", "二")
     model.invoke("问")
     assert copy.deepcopy(model).invoke("问").text == "二"
+
+
+def test_cached_tokens_are_read_from_the_top_of_the_usage_too(qwen_behind):
+    usage = {"input_tokens": 400, "output_tokens": 1, "cached_tokens": 256}
+    reply = qwen_behind(frame({"content": "好"}, "stop", usage=usage)).invoke("问")
+    assert reply.usage_metadata["input_token_details"] == {"cache_read": 256}
+
+
+async def test_a_collected_model_leaves_its_connection_for_the_loop_to_close(recwarn):
+    with FakeDashScope(["好"]) as server:
+        cycle = [chat_tongyi(api_key=KEY, base_url=server.base_url)]
+        cycle.append(cycle)
+        await cycle[0].ainvoke("问")
+        await asyncio.sleep(0.05)
+        gc.collect()
+        recwarn.clear()
+        del cycle
+        gc.collect()
+        await asyncio.sleep(0.05)
+    assert [str(w.message) for w in recwarn if w.category is ResourceWarning] == []
