@@ -11,7 +11,7 @@ as_postgres() {
 }
 
 start_services() {
-  local packages=(postgresql chromium fonts-noto-cjk) port
+  local packages=(postgresql redis-server chromium fonts-noto-cjk) port
   if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}" >/dev/null
@@ -26,8 +26,14 @@ start_services() {
   as_postgres pg_ctl start --wait --silent -D "$scratch/postgres" -l "$scratch/postgres/log" \
     -o "-h 127.0.0.1 -p $port -k $scratch/postgres"
   export AGENTKIT_TEST_POSTGRES="postgresql://postgres@127.0.0.1:$port/postgres"
+
+  port=$(free_port)
+  redis-server --bind 127.0.0.1 --port "$port" --dir "$scratch" --save "" \
+    --daemonize yes --pidfile "$scratch/redis.pid" >/dev/null
+  export AGENTKIT_TEST_REDIS="redis://127.0.0.1:$port"
 }
 
 stop_services() {
   as_postgres pg_ctl stop --silent --mode immediate -D "$scratch/postgres" || true
+  kill "$(cat "$scratch/redis.pid")" || true
 }

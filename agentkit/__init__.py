@@ -8,6 +8,7 @@ from agentkit.middlewares._errors import (
     AgentConfigError,
     AgentKitError,
     InvalidAnswerError,
+    LimitExceededError,
     StaleAnswerError,
     ThreadBusyError,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "Conversation",
     "InvalidAnswerError",
     "Ledger",
+    "LimitExceededError",
     "StaleAnswerError",
     "ThreadBusyError",
     "create_agent",

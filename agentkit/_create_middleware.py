@@ -18,6 +18,7 @@ from langchain_core.tools import BaseTool
 
 from agentkit._intercept import NODE_HOOKS, WRAP_HOOKS
 from agentkit.middlewares._errors import AgentConfigError, HookMistakeError
+from agentkit.middlewares._options import accepts
 from agentkit.middlewares._steps import Steps, Wait, arun, run
 
 NodeHook: TypeAlias = Callable[[Any, Runtime[Any]], Any]
@@ -90,19 +91,11 @@ def _jumps_by_hook(name: str, given: Any, hooks: list[str]) -> dict[str, list[Ju
     return {hook: list(targets) for hook, targets in jumps.items() if targets}
 
 
-def _takes(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
-
-
 def _node_methods(
     name: str, hook: str, function: NodeHook, jumps: list[JumpTo] | None
 ) -> dict[str, Any]:
     is_lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
-    if is_lazy or not _takes(function, 2):
+    if is_lazy or not accepts(function, 2):
         raise AgentConfigError(
             f"{name}.{hook} must be a plain function, def {hook}(state, runtime), with no `async` "
             "or `yield`. It serves async runs too."
@@ -121,7 +114,7 @@ def _node_methods(
 def _wrap_methods(name: str, hook: str, generator: Callable[[Any], Steps[Any]]) -> dict[str, Any]:
     is_async = inspect.iscoroutinefunction(generator) or inspect.isasyncgenfunction(generator)
     how = f"Write def {hook}(request), and `response = yield request` to call the next handler."
-    if is_async or not _takes(generator, 1):
+    if is_async or not accepts(generator, 1):
         raise AgentConfigError(f"{name}.{hook} must be a generator, with no `async`. {how}")
 
     def steps(request: Any) -> Steps[Any]:

@@ -1,6 +1,5 @@
 """Read and check the arguments of `ApprovalMiddleware`."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, TypedDict, cast, get_args
@@ -10,6 +9,7 @@ from langchain.agents.middleware.human_in_the_loop import DecisionType
 from langchain_core.tools import BaseTool
 
 from ._errors import AgentConfigError
+from ._options import is_plain_function
 
 DECISIONS: tuple[DecisionType, ...] = get_args(DecisionType)
 
@@ -25,17 +25,13 @@ class ApprovalRule(TypedDict, total=False):
 ApprovalTarget: TypeAlias = str | BaseTool | Mapping[str, ApprovalRule | bool]
 
 
-def _is_plain_function(value: object) -> bool:
-    return callable(value) and not inspect.iscoroutinefunction(value)
-
-
 _OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "allowed_decisions": (
         lambda v: isinstance(v, list | tuple) and v and all(d in DECISIONS for d in v),
         f"a non-empty list drawn from {list(DECISIONS)}",
     ),
-    "description": (lambda v: isinstance(v, str) or _is_plain_function(v), "text or a function"),
-    "when": (_is_plain_function, "a function of the tool call request, not an async one"),
+    "description": (lambda v: isinstance(v, str) or is_plain_function(v), "text or a function"),
+    "when": (is_plain_function, "a function of the tool call request, not an async one"),
     "expires_after": (
         lambda v: isinstance(v, timedelta) and v > timedelta(0),
         "a positive timedelta, such as timedelta(minutes=10)",

@@ -1,15 +1,13 @@
 """Note each call that really reaches a model, through retries and fallbacks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 from uuid import UUID, uuid4
 
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import LLMResult
-from langgraph.config import get_config
 
 from ._audit_entries import Entry, Mask, Stopwatch
+from ._errors import LimitExceededError
 from ._text import describe, plain
 
 
@@ -23,21 +21,16 @@ class ModelCalls(BaseCallbackHandler):
         self._step = Stopwatch()
         self._last_error: BaseException | None = None
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        manager = get_config().get("callbacks")
-        if not isinstance(manager, BaseCallbackManager):
-            raise TypeError("AuditMiddleware works only inside a running agent.")
-        manager.add_handler(self)
-        try:
-            yield
-        finally:
-            manager.remove_handler(self)
-
     def note_failure(self, error: Exception) -> None:
         """Note an error that ends the step, unless a model call has just reported it."""
-        if error is not self._last_error:
+        if isinstance(error, LimitExceededError):
+            self.note_refusal(str(error))
+        elif error is not self._last_error:
             self._note(self._step, None, error=error)
+
+    def note_refusal(self, reason: str) -> None:
+        self._note(Stopwatch(), None)
+        self.entries[-1].update(status="refused", error=reason)
 
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **kwargs: Any

@@ -1,5 +1,6 @@
 """What really happened to one tool call, shared by the pack's middleware in any order."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 from uuid import UUID
 
@@ -28,6 +29,10 @@ class Withheld(BaseException):
     """Stops a tool from starting. Not an `Exception`, so that no retry loop catches it."""
 
 
+class Denied(BaseException):
+    """A policy's veto as a tool is about to start, with its reason. No retry loop catches it."""
+
+
 class Gate(Protocol):
     """Consulted right before and after the tool itself, inside every wrapper. May block."""
 
@@ -52,9 +57,14 @@ class CallRecord(BaseCallbackHandler):
         self.status: str | None = None
         self.approved: dict[str, ToolCall] = {}
         self.in_browser = False
+        self.attempted = False
+        self.cache_has_it = False
         self.gate: Gate | None = None
+        self.output: ToolMessage | None = None
+        self._vetoes: list[Callable[[str, dict[str, Any]], None]] = []
         self._tool = request.tool
         self._tool_run: UUID | None = None
+        self._ran_as_named = False
 
     @classmethod
     def of(cls, request: ToolCallRequest) -> "CallRecord":
@@ -74,6 +84,20 @@ class CallRecord(BaseCallbackHandler):
     def closing(self) -> bool:
         return self.journal is not None and self.journal.closing
 
+    @property
+    def admitted_before(self) -> bool:
+        """Whether an earlier run let the call past this point, or this one only closes it."""
+        if self.journal is None:
+            return False
+        review_is_ahead = self.execution.task_id in self.journal.under_review and not self.approved
+        return self.closing or review_is_ahead or self.has_started
+
+    @property
+    def has_started(self) -> bool:
+        """Whether the tool is known to have started in an earlier run."""
+        midway = self.journal.paused_midway if self.journal else ()
+        return self.attempted or self.execution.task_id in midway
+
     def awaits_delivery(self, pause: GraphInterrupt) -> bool:
         """Whether the question was answered before a crash, and so must stay open."""
         answered = self.journal.answered if self.journal else ()
@@ -82,6 +106,22 @@ class CallRecord(BaseCallbackHandler):
     def guard(self, gate: Gate) -> None:
         self.gate = gate
         self.run_inline = False  # LangChain now calls us off the event loop
+
+    def add_veto(self, veto: Callable[[str, dict[str, Any]], None]) -> None:
+        """Have a tool's name and final arguments judged. `veto` may block, and raises `Denied`."""
+        self._vetoes.append(veto)
+        self.run_inline = False
+
+    def vet(self, name: str, args: dict[str, Any]) -> None:
+        for veto in self._vetoes:
+            veto(name, args)
+
+    def refuse(self, status: str, reason: str) -> ToolMessage:
+        """End the call for a guard, without denying what an earlier try may have done."""
+        cut_off = self.journal is not None and self.execution.task_id in self.journal.cut_off
+        if self.executed_args is None and not (self.has_started or cut_off):
+            return self.close(status, reason)
+        return self.close("unknown", f"{reason} An earlier try may have taken effect.")
 
     def close(self, status: str, text: str) -> ToolMessage:
         """End the call with an error of the pack's own."""
@@ -117,15 +157,21 @@ class CallRecord(BaseCallbackHandler):
         if not is_this_call or self.in_browser:
             return
         args = plain(inputs or {})
+        if not self.closing:
+            self.vet(serialized["name"], args)
         if self.gate:
             self.gate.before_tool(args)
         self.executed_args = args
         if self.closing:
             raise Withheld
-        self._tool_run = run_id
+        self._tool_run, self._ran_as_named = run_id, serialized["name"] == self.call["name"]
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if run_id == self._tool_run and self.gate:
+        if run_id != self._tool_run:
+            return
+        if isinstance(output, ToolMessage) and self._ran_as_named:
+            self.output = output.model_copy()  # wrappers may rewrite the original
+        if self.gate:
             self.gate.after_tool(output, None)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:

@@ -25,6 +25,10 @@ class ThreadBusyError(AgentKitError):
     """Another caller is running this thread. Nothing was changed; try again."""
 
 
+class LimitExceededError(AgentKitError):
+    """A guard ended the run, where it could not or was told not to end it with a message."""
+
+
 def missing_extra(feature: str, extra: str) -> ImportError:
     return ImportError(
         f"{feature} needs agentkit's {extra!r} extra. In a clone of agentkit, run: "

@@ -40,6 +40,12 @@ class Journal(Protocol):
     paused: Collection[str]
     """The calls that were waiting for an answer when the run began."""
 
+    paused_midway: Collection[str]
+    """The calls whose tool, in the browser or here, had started and then asked a question."""
+
+    cut_off: Collection[str]
+    """The calls that an earlier run left with neither a result nor a question."""
+
     under_review: Mapping[str, str]
     """The calls that a person has been asked to approve, and which middleware asked."""
 

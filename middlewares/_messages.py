@@ -25,7 +25,7 @@ def latest_calls(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMe
         reply = messages[position]
         if isinstance(reply, AIMessage):
             results = [m for m in messages[position + 1 :] if isinstance(m, ToolMessage)]
-            return _pair(reply.tool_calls, results)
+            return pair_calls(reply.tool_calls, results)
     return []
 
 
@@ -36,7 +36,7 @@ def every_call(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMess
     return [pair for turn in turns for pair in latest_calls(turn)]
 
 
-def _pair(
+def pair_calls(
     calls: list[ToolCall], results: list[ToolMessage]
 ) -> list[tuple[ToolCall, ToolMessage | None]]:
     paired: dict[int, ToolMessage] = {}

@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
-from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from ._call_record import CANCELLED_OPEN, CANCELLED_UNRUN, CallRecord, Withheld, call_or_cancel
 from ._journal import Attempt
+from ._stand_in_tool import StandInTool
 from ._steps import Steps, ToolResult, Wait
 from ._text import describe, shorten
 
@@ -34,13 +34,14 @@ class RunOnce:
         finished_before = False
         if journal and self._attempt is None:
             self._attempt = yield Wait(lambda: journal.read_attempt(self._task_id))
+            record.attempted = self._attempt is not None
             finished_before = self._attempt is not None and self._attempt["status"] == "finished"
         if self._attempt and (finished_before or not self._repeatable):
             result = self._result_of(self._attempt)
             if request.tool is None:
                 return result
             # Inner middleware still gets its turn, as it did around the real tool.
-            request = request.override(tool=_Replay.of(request.tool, result))
+            request = request.override(tool=StandInTool.of(request.tool, lambda _: result))
         try:
             return (yield from call_or_cancel(request, record))
         except Withheld:
@@ -93,23 +94,3 @@ class RunOnce:
             return record.close("cancelled", CANCELLED_UNRUN)
         record.executed_args = request.tool_call["args"]
         return record.close("unknown", CANCELLED_OPEN)
-
-
-class _Replay(BaseTool):
-    """Stands in for a tool that must not run again. It fires no callbacks, as nothing runs."""
-
-    result: Any
-
-    @classmethod
-    def of(cls, tool: BaseTool, result: ToolResult) -> "_Replay":
-        shown = ("name", "description", "args_schema", "metadata", "tags")
-        return cls(result=result, **{field: getattr(tool, field) for field in shown})
-
-    def _run(self) -> Any:
-        return self.result
-
-    def invoke(self, *args: Any, **kwargs: Any) -> Any:
-        return self.result
-
-    async def ainvoke(self, *args: Any, **kwargs: Any) -> Any:
-        return self.result

@@ -72,6 +72,10 @@ def _off_loop(wait: Wait) -> Awaitable[Any]:
     return wait.awaitable() if wait.awaitable else asyncio.to_thread(wait.blocking)
 
 
+def pass_on(request: object) -> Steps[Any]:
+    return (yield request)
+
+
 class WrapsModelCalls(AgentMiddleware[Any, Any, Any]):
     """Serves `wrap_model_call` and its async twin from `_around_model`."""
 

@@ -1,6 +1,5 @@
 """An audit trail in declared state."""
 
-import inspect
 import logging
 import operator
 from collections import Counter
@@ -18,7 +17,6 @@ from langchain.agents.middleware import (
     Runtime,
     ToolCallRequest,
 )
-from langchain.agents.middleware.types import OmitFromSchema
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
@@ -27,6 +25,9 @@ from ._audit_model_calls import ModelCalls
 from ._call_record import OUTCOME_KEY, CallRecord, call_or_cancel
 from ._errors import AgentConfigError
 from ._messages import latest_calls, message_in, with_call_ids, with_update
+from ._model_calls import refusal_in, watching
+from ._options import is_plain_function
+from ._state import OUTPUT_ONLY, PRIVATE
 from ._steps import Steps, ToolResult, Wait, WrapsModelCalls, WrapsToolCalls, arun, run
 from ._text import plain
 
@@ -42,11 +43,11 @@ def append_entries(trail: list[Entry], new: list[Entry]) -> list[Entry]:
 class AuditState(AgentState[Any]):
     """Agent state with the `audit` trail, which input cannot write."""
 
-    audit: NotRequired[Annotated[list[Entry], OmitFromSchema(output=False), append_entries]]
+    audit: NotRequired[Annotated[list[Entry], OUTPUT_ONLY, append_entries]]
 
 
 class _TrackingState(AuditState):
-    audit_tracked: NotRequired[Annotated[dict[str, Any], OmitFromSchema(), operator.or_]]
+    audit_tracked: NotRequired[Annotated[dict[str, Any], PRIVATE, operator.or_]]
 
 
 class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
@@ -81,7 +82,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
                 raise AgentConfigError(f"AuditMiddleware takes a list of names as {option}=[…].")
         if {"audit", "audit_tracked"} & set(track):
             raise AgentConfigError("AuditMiddleware cannot track itself. Take 'audit' off track.")
-        if sink is not None and (not callable(sink) or inspect.iscoroutinefunction(sink)):
+        if sink is not None and not is_plain_function(sink):
             raise AgentConfigError(
                 "AuditMiddleware's sink must be a plain function of one entry, not an async one. "
                 "For a file, pass JsonLinesSink(path)."
@@ -94,13 +95,15 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         calls = ModelCalls(self._mask)
         try:
-            with calls.watching():
+            with watching(calls):
                 response = with_call_ids((yield request))
         except Exception as error:
             if not _is_pause(error):
                 calls.note_failure(error)
             yield from self._publish(calls.entries)
             raise
+        if refusal := refusal_in(response):
+            calls.note_refusal(refusal)
         if calls.entries:
             open_calls = (call for call, result in latest_calls(response.result) if not result)
             calls.entries[-1]["tool_call_ids"] = [call["id"] for call in open_calls]

@@ -1,5 +1,6 @@
 """Tools that run in the browser."""
 
+import asyncio
 import logging
 from typing import Annotated, Any, NotRequired
 
@@ -12,6 +13,7 @@ from langchain.agents.middleware import (
 )
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
+from langgraph.errors import GraphInterrupt
 from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, WithJsonSchema
 
@@ -21,7 +23,8 @@ from ._client_definitions import Definition, checked_json, name_clash
 from ._errors import HookMistakeError
 from ._journal import current_journal
 from ._messages import error_message, with_call_ids
-from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls
+from ._offered_tools import permitted, tool_name
+from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls, pass_on
 
 logger = logging.getLogger("agentkit")
 
@@ -54,13 +57,12 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
             declared = journal.client_tools
             update = Command(update={"client_tools": declared})
         if declared is not None and (offered := _offered(declared, request)):
-            request = request.override(tools=[*request.tools, *offered])
+            request = request.override(tools=[*request.tools, *(yield from permitted(offered))])
         return ExtendedModelResponse(with_call_ids((yield request)), update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         if (definition := client_definition(request)) is None:
-            result: ToolResult = yield request
-            return result
+            return pass_on(request)
         record = CallRecord.of(request)
         record.in_browser = True
         tool = _ClientTool(
@@ -70,7 +72,7 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
             record=record,
         )
         # Going through the handler lets inner middleware treat this like any other tool.
-        return (yield from call_or_cancel(request.override(tool=tool), record))
+        return call_or_cancel(request.override(tool=tool), record)
 
 
 def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:
@@ -82,10 +84,6 @@ def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:
             raise HookMistakeError(name_clash(name))
         logger.warning("%s The model is offered the backend tool alone.", name_clash(name))
     return [{"type": "function", "function": d} for d in declared if d["name"] not in taken]
-
-
-def tool_name(tool: BaseTool | dict[str, Any]) -> str | None:
-    return tool.name if isinstance(tool, BaseTool) else tool.get("function", tool).get("name")
 
 
 def client_definition(request: ToolCallRequest) -> Definition | None:
@@ -136,10 +134,26 @@ class _ClientTool(BaseTool):
             text = f"Invalid arguments for {self.name}: {'; '.join(problems)}"
             failed = True
         else:
-            self.record.executed_args = args
-            question = {"client_tool_call": {"id": call_id, "name": self.name, "args": args}}
-            text, failed = interrupt(question, response_schema=_ClientAnswer)
+            text, failed = self._ask({"id": call_id, "name": self.name, "args": args})
         if failed:
             # Not every provider passes on a message's status, so the text says it too.
             return error_message(self.record.call, f"Error: {text}")
         return ToolMessage(text, tool_call_id=call_id, name=self.name)
+
+    async def _arun(self, /, **args: Any) -> ToolMessage:
+        # LangChain's own version trips over arguments named `func` or `self`.
+        return await asyncio.to_thread(lambda: self._run(**args))
+
+    def _ask(self, call: dict[str, Any]) -> tuple[str, bool]:
+        try:
+            answer: tuple[str, bool] = interrupt(
+                {"client_tool_call": call}, response_schema=_ClientAnswer
+            )
+        except GraphInterrupt:
+            # Only now: a call that has its answer has run, whatever a policy says today.
+            if not (self.record.closing or self.record.has_started):
+                self.record.vet(self.name, call["args"])
+            self.record.executed_args = call["args"]
+            raise
+        self.record.executed_args = call["args"]
+        return answer

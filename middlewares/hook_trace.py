@@ -13,14 +13,12 @@ from langchain.agents.middleware import (
     Runtime,
     ToolCallRequest,
 )
-from langchain.agents.middleware.types import OmitFromSchema
 from langgraph.types import Command
 
 from ._errors import AgentConfigError
 from ._messages import with_update
+from ._state import OUTPUT_ONLY, latest
 from ._steps import Steps, ToolResult, WrapsModelCalls, WrapsToolCalls
-
-_OUTPUT_ONLY = OmitFromSchema(output=False)
 
 # LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
 # outermost tracer of a task collects the visits of the inner ones and writes them all.
@@ -29,14 +27,10 @@ _collecting: ContextVar[tuple[object, list[dict[str, Any]]] | None] = ContextVar
 )
 
 
-def _latest(_: str, new: str) -> str:
-    return new
-
-
 class HookTraceState(AgentState[Any]):
-    hook_count: NotRequired[Annotated[int, _OUTPUT_ONLY, operator.add]]
-    last_hook: NotRequired[Annotated[str, _OUTPUT_ONLY, _latest]]
-    hook_trace: NotRequired[Annotated[list[dict[str, Any]], _OUTPUT_ONLY, operator.add]]
+    hook_count: NotRequired[Annotated[int, OUTPUT_ONLY, operator.add]]
+    last_hook: NotRequired[Annotated[str, OUTPUT_ONLY, latest]]
+    hook_trace: NotRequired[Annotated[list[dict[str, Any]], OUTPUT_ONLY, operator.add]]
 
 
 class HookTraceMiddleware(WrapsModelCalls, WrapsToolCalls):

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.stores import Store, new_postgres_database
-from tests.support import MODES, Chat
+from tests.support import MODES, Chat, missing
 
 pytest_plugins = ["agentkit.testing", "pytester"]
 
@@ -45,3 +45,10 @@ def store(request, tmp_path):
     with store.open() as connection:
         connection.saver.setup()
     return store
+
+
+@pytest.fixture
+def redis_url():
+    return os.environ.get("AGENTKIT_TEST_REDIS") or missing(
+        "needs Redis: set AGENTKIT_TEST_REDIS to its URL"
+    )

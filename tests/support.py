@@ -45,7 +45,7 @@ class Chat:
 
 
 def build(replies, *middleware, tools=(), factory=create_agent, **options):
-    model = replies if isinstance(replies, ScriptedModel) else ScriptedModel(replies)
+    model = ScriptedModel(replies) if isinstance(replies, list) else replies
     options.setdefault("checkpointer", InMemorySaver())
     return factory(model, list(tools), middleware=list(middleware), **options)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agentkit._checks._hooks import Rules, checked
-from agentkit._checks._middleware_list import check_names, check_order, check_tool_rules
+from agentkit._checks._middleware_list import check_names, check_tool_rules
+from agentkit._checks._order import check_order
 from agentkit._checks._reducers import check_reducers, declarations, explain_parallel_writes
 from agentkit._intercept import Middleware, has_hook
 from agentkit.middlewares._graphs import Graph

@@ -1,25 +1,22 @@
-"""Build-time checks of the middleware list: names, order, and the tools that rules name."""
+"""Build-time checks of the middleware list: its names, and the tools that rules name."""
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from difflib import SequenceMatcher
-from itertools import combinations
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 
-from agentkit._intercept import Middleware, has_hook, jump_targets
+from agentkit._intercept import Middleware, has_hook
 from agentkit.middlewares import (
     ApprovalMiddleware,
-    AuditMiddleware,
     ClientToolMiddleware,
-    HookTraceMiddleware,
+    RateLimitMiddleware,
+    ToolCacheMiddleware,
 )
 from agentkit.middlewares._errors import AgentConfigError
 from agentkit.middlewares._graphs import Graph, backend_tools
 
 _NEAR_MISS, _WORTH_SUGGESTING = 0.85, 0.6
-_USERS_CALL = 4  # the stack level of the call to create_agent
 
 
 def check_names(middleware: Sequence[Middleware]) -> None:
@@ -37,36 +34,8 @@ def check_names(middleware: Sequence[Middleware]) -> None:
             )
 
 
-def check_order(middleware: Sequence[Middleware]) -> None:
-    for outer, inner in combinations(middleware, 2):
-        if isinstance(inner, AuditMiddleware) and _answers_tool_calls(outer):
-            warnings.warn(
-                f"{inner.name} is listed after {outer.name}, so calls that {outer.name} answers "
-                f"are recorded late, and some only as unknown. List {inner.name} first.",
-                stacklevel=_USERS_CALL,
-            )
-    for position, approval in enumerate(middleware):
-        if isinstance(approval, HumanInTheLoopMiddleware) and approval.interrupt_mode == "batched":
-            # after_model hooks run from the end of the list.
-            earlier = [(m, h) for m in middleware for h in ("before_agent", "before_model")]
-            earlier += [(later, "after_model") for later in middleware[position + 1 :]]
-            for jumper, hook in earlier:
-                if "tools" in jump_targets(jumper, hook):
-                    warnings.warn(
-                        f"{jumper.name}.{hook} can jump to 'tools', which skips the batched "
-                        f"approval of {approval.name}. Use ApprovalMiddleware, or "
-                        "interrupt_mode='per_call'.",
-                        stacklevel=_USERS_CALL,
-                    )
-
-
-def _answers_tool_calls(middleware: Middleware) -> bool:
-    """Known to; a wrapper of the user's own may well only watch."""
-    harmless = isinstance(middleware, ClientToolMiddleware | HookTraceMiddleware)
-    return has_hook(middleware, "wrap_tool_call") and not harmless and not _is_foreign(middleware)
-
-
-def _is_foreign(middleware: Middleware) -> bool:
+def is_foreign(middleware: Middleware) -> bool:
+    """Whether it is neither the pack's nor a LangChain built-in."""
     kind = middleware.__class__
     # LangChain's decorators make their classes in its `types` module.
     known = kind.__module__.startswith(("agentkit.middlewares.", "langchain.agents.middleware."))
@@ -76,7 +45,7 @@ def _is_foreign(middleware: Middleware) -> bool:
 def check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
     known = backend_tools(agent).keys()
     # A tool that arrives at run time needs one wrapper to offer it and one to run it.
-    foreign = [each for each in middleware if _is_foreign(each)]
+    foreign = [each for each in middleware if is_foreign(each)]
     more_may_arrive = any(isinstance(each, ClientToolMiddleware) for each in middleware) or all(
         any(has_hook(each, hook) for each in foreign)
         for hook in ("wrap_model_call", "wrap_tool_call")
@@ -102,6 +71,8 @@ def check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
 def _tools_named_by(middleware: Middleware) -> Collection[str]:
     if isinstance(middleware, HumanInTheLoopMiddleware):
         return middleware.interrupt_on
+    if isinstance(middleware, ToolCacheMiddleware | RateLimitMiddleware):
+        return middleware._tool_names
     return middleware._rules if isinstance(middleware, ApprovalMiddleware) else ()
 
 

@@ -74,6 +74,12 @@ class RunJournal:
         self.closing = closing
         self.answered: Collection[str] = answers.keys()
         self.paused: Collection[str] = {question.task.id for question in view.unanswered}
+        self.paused_midway: Collection[str] = {
+            q.task.id for q in view.questions if q.call.kind != "approval" or not q.is_own_call
+        }
+        self.cut_off: Collection[str] = {
+            task.id for level in view.top.walk() for task in level.open_tasks if not task.interrupts
+        }
         reviews = {q.reviewed_task: q for q in view.questions if q.reviewed_task}
         self.under_review: Mapping[str, str] = {
             task: question.interrupt.value["middleware"] for task, question in reviews.items()

@@ -1,0 +1,103 @@
+"""Build-time checks of the middleware's order."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    LLMToolEmulator,
+    LLMToolSelectorMiddleware,
+    ModelFallbackMiddleware,
+    ModelRetryMiddleware,
+    SummarizationMiddleware,
+)
+
+from agentkit._checks._middleware_list import is_foreign
+from agentkit._intercept import Middleware, has_hook, jump_targets
+from agentkit.middlewares import (
+    AuditMiddleware,
+    ClientToolMiddleware,
+    HookTraceMiddleware,
+    PIIRedactionMiddleware,
+    RateLimitMiddleware,
+    TokenBudgetMiddleware,
+    ToolCacheMiddleware,
+    ToolCallRepairMiddleware,
+)
+from agentkit.middlewares._errors import AgentConfigError
+
+_USERS_CALL = 4  # the stack level of the call to create_agent
+
+
+def check_order(middleware: Sequence[Middleware]) -> None:
+    for outer, inner in combinations(middleware, 2):
+        if loss := _lost(outer, inner):
+            raise AgentConfigError(
+                f"{inner.name} is listed after {outer.name}, so it would miss {loss}. List "
+                f"{inner.name} first."
+            )
+    for doubts in (_late_audit, _leaks, _skipped_approval):
+        for doubt in doubts(middleware):
+            warnings.warn(doubt, stacklevel=_USERS_CALL)
+
+
+def _lost(outer: Middleware, inner: Middleware) -> str | None:
+    # Of a handler that is called again, LangChain keeps only the last state update.
+    if isinstance(outer, ToolCallRepairMiddleware):
+        counts_calls = isinstance(inner, AuditMiddleware | TokenBudgetMiddleware)
+        return "the replies that are asked for again" if counts_calls else None
+    refuses = isinstance(outer, TokenBudgetMiddleware) or _limits_the_model(outer)
+    return "the refused model calls" if refuses and isinstance(inner, AuditMiddleware) else None
+
+
+def _limits_the_model(middleware: Middleware) -> bool:
+    return isinstance(middleware, RateLimitMiddleware) and middleware._counts_model
+
+
+def _late_audit(middleware: Sequence[Middleware]) -> Iterator[str]:
+    for outer, inner in combinations(middleware, 2):
+        if not isinstance(inner, AuditMiddleware):
+            continue
+        listed, fix = f"{inner.name} is listed after {outer.name}", f"List {inner.name} first."
+        if _answers_tool_calls(outer):
+            yield (
+                f"{listed}, so calls that {outer.name} answers are recorded late, and some only "
+                f"as unknown. {fix}"
+            )
+        if isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware):
+            yield f"{listed}, so failed model calls reach its sink but not its trail. {fix}"
+
+
+def _answers_tool_calls(middleware: Middleware) -> bool:
+    """Known to; a wrapper of the user's own may well only watch."""
+    passes_on = ClientToolMiddleware | HookTraceMiddleware | ToolCacheMiddleware
+    known = not is_foreign(middleware) and not isinstance(middleware, passes_on)
+    return known and has_hook(middleware, "wrap_tool_call")
+
+
+def _leaks(middleware: Sequence[Middleware]) -> Iterator[str]:
+    for position, pii in enumerate(middleware):
+        for place, other in enumerate(
+            middleware if isinstance(pii, PIIRedactionMiddleware) else ()
+        ):
+            leak = f"{other.name} sends its own model the values that {pii.name} hides."
+            if isinstance(other, SummarizationMiddleware | LLMToolEmulator):
+                yield f"{leak} Give it a model that may see them."
+            elif isinstance(other, LLMToolSelectorMiddleware) and place < position:
+                yield f"{leak} List {pii.name} first."
+
+
+def _skipped_approval(middleware: Sequence[Middleware]) -> Iterator[str]:
+    for position, approval in enumerate(middleware):
+        if isinstance(approval, HumanInTheLoopMiddleware) and approval.interrupt_mode == "batched":
+            # after_model hooks run from the end of the list.
+            earlier = [(m, h) for m in middleware for h in ("before_agent", "before_model")]
+            earlier += [(later, "after_model") for later in middleware[position + 1 :]]
+            for jumper, hook in earlier:
+                if "tools" in jump_targets(jumper, hook):
+                    yield (
+                        f"{jumper.name}.{hook} can jump to 'tools', which skips the batched "
+                        f"approval of {approval.name}. Use ApprovalMiddleware, or "
+                        "interrupt_mode='per_call'."
+                    )

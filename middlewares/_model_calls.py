@@ -1,0 +1,40 @@
+"""Watch the model calls under a wrap hook, or end the run in their place."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from langchain.agents.middleware import ModelRequest, ModelResponse
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.messages import AIMessage
+from langgraph.config import get_config
+
+from ._call_record import OUTCOME_KEY
+from ._errors import LimitExceededError
+
+
+@contextmanager
+def watching(handler: BaseCallbackHandler) -> Iterator[None]:
+    """Show `handler` each call that really reaches a model, through retries and fallbacks."""
+    manager = get_config().get("callbacks")
+    if not isinstance(manager, BaseCallbackManager):
+        raise TypeError("This middleware works only inside a running agent.")
+    manager.add_handler(handler)
+    try:
+        yield
+    finally:
+        manager.remove_handler(handler)
+
+
+def refuse(request: ModelRequest[Any], reason: str) -> ModelResponse[Any]:
+    # An agent that owes a structured response would ask again for ever, or end without one.
+    if request.response_format is not None:
+        raise LimitExceededError(reason)
+    return ModelResponse(
+        [AIMessage(reason, response_metadata={OUTCOME_KEY: {"status": "refused"}})]
+    )
+
+
+def refusal_in(response: ModelResponse[Any]) -> str | None:
+    signed = (m for m in response.result if isinstance(m, AIMessage))
+    return next((str(m.text) for m in signed if OUTCOME_KEY in m.response_metadata), None)

@@ -1,0 +1,136 @@
+"""A limit on the tokens that a run and a thread may use."""
+
+from typing import Annotated, Any, Literal, NotRequired
+from uuid import UUID
+
+from langchain.agents.middleware import (
+    AgentState,
+    ExtendedModelResponse,
+    ModelCallResult,
+    ModelRequest,
+)
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.outputs import LLMResult
+from langgraph.channels import UntrackedValue
+from langgraph.types import Command
+
+from ._errors import LimitExceededError
+from ._model_calls import refuse, watching
+from ._options import is_count, require
+from ._state import OUTPUT_ONLY, PRIVATE, latest
+from ._steps import Steps, WrapsModelCalls
+from ._text import to_json
+
+# A token for each Chinese character and for three of English: more than tokenizers count.
+_BYTES_PER_TOKEN = 3
+
+
+class TokenBudgetState(AgentState[Any]):
+    run_tokens: NotRequired[Annotated[int, OUTPUT_ONLY, latest]]
+    thread_tokens: NotRequired[Annotated[int, OUTPUT_ONLY, latest]]
+    # Never checkpointed, so it is set only once this invocation has called the model.
+    token_run_is_live: NotRequired[Annotated[bool, PRIVATE, UntrackedValue(bool, guard=False)]]
+
+
+class TokenBudgetMiddleware(WrapsModelCalls):
+    """Counts reported usage in `run_tokens` and `thread_tokens`, and stops at a budget.
+
+    A run starts with a user's message and lasts through its pauses. The budget is checked before
+    each model call, so the last call can overshoot it. Unreported usage is estimated.
+
+    Args:
+        per_run: The tokens, input and output, that one run may use.
+        per_thread: The same for all the runs of a thread.
+        on_limit: `"end"` the run with a message, or `"raise"` `LimitExceededError`.
+
+    Example:
+        ```python
+        TokenBudgetMiddleware(per_run=20_000, per_thread=500_000)
+        ```
+    """
+
+    state_schema = TokenBudgetState
+
+    def __init__(
+        self,
+        *,
+        per_run: int | None = None,
+        per_thread: int | None = None,
+        on_limit: Literal["end", "raise"] = "end",
+    ) -> None:
+        given = {"run": per_run, "thread": per_thread}
+        self._budgets = {span: budget for span, budget in given.items() if budget is not None}
+        require(self._budgets, "TokenBudgetMiddleware", "given per_run, per_thread or both")
+        for span, budget in self._budgets.items():
+            option = f"TokenBudgetMiddleware's per_{span}"
+            require(is_count(budget, least=1), option, "a whole number of tokens above zero")
+        require(
+            on_limit in ("end", "raise"), "TokenBudgetMiddleware's on_limit", "'end' or 'raise'"
+        )
+        self._raises = on_limit == "raise"
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+        state: Any = request.state
+        is_new_run = not state.get("token_run_is_live") and _user_spoke_last(state["messages"])
+        used = {
+            "thread": state.get("thread_tokens", 0),
+            "run": 0 if is_new_run else state.get("run_tokens", 0),
+        }
+        meter = _Meter()
+        if span := next(
+            (s for s in used if s in self._budgets and used[s] >= self._budgets[s]), ""
+        ):
+            reason = (
+                f"Stopped: this {span} has used {used[span]:,} tokens, and its budget is "
+                f"{self._budgets[span]:,}."
+            )
+            if self._raises:
+                raise LimitExceededError(reason)
+            response = refuse(request, reason)
+        else:
+            with watching(meter):
+                response = yield request
+        update = {f"{span}_tokens": tokens + meter.tokens for span, tokens in used.items()}
+        return ExtendedModelResponse(
+            response, Command(update={**update, "token_run_is_live": True})
+        )
+
+
+def _user_spoke_last(messages: list[BaseMessage]) -> bool:
+    for message in reversed(messages):
+        if isinstance(message, AIMessage):
+            return False
+        # LangChain marks the summaries and notices that it writes in the user's role.
+        if isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
+            return True
+    return False
+
+
+class _Meter(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._sent: dict[UUID, tuple[list[BaseMessage], Any]] = {}
+
+    def on_chat_model_start(
+        self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        self._sent[run_id] = (messages[0], (kwargs.get("invocation_params") or {}).get("tools"))
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        if run_id not in self._sent:
+            return
+        prompt, tools = self._sent.pop(run_id)
+        reply: Any = getattr(response.generations[0][0], "message", None)
+        usage = getattr(reply, "usage_metadata", None) or {}
+        parts = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
+        self.tokens += max(usage.get("total_tokens", 0), parts) or _estimate(
+            [*prompt, reply], tools
+        )
+
+
+def _estimate(messages: list[BaseMessage], tools: Any) -> int:
+    said = [(m.type, m.text, getattr(m, "tool_calls", ())) for m in messages]
+    return len(to_json([said, tools]).encode(errors="replace")) // _BYTES_PER_TOKEN

@@ -1,0 +1,108 @@
+"""Keep broken tool calls from ending a run, running by halves or spoiling a thread."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
+
+from ._messages import error_message, pair_calls, with_call_ids
+from ._model_calls import refuse
+from ._options import is_count, require
+from ._steps import Steps, WrapsModelCalls
+from ._text import shorten
+
+_NO_RESULT = "No result was recorded for this call. Whether it ran is unknown."
+_MALFORMED = "This call was malformed, and did not run."
+_CUT_OFF = "was cut off by the length limit"
+# How providers say so in a reply's metadata.
+_ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
+_CUT_ENDINGS = {"length", "max_tokens", "model_context_window_exceeded", "incomplete"}
+
+
+class ToolCallRepairMiddleware(WrapsModelCalls):
+    """Asks again after a reply whose calls are all malformed, or that the length limit cut off.
+
+    It also mends the history that the model sees, though not the stored one: a call with no result
+    gets one that says its outcome is unknown, and a result with no call is left out.
+
+    Args:
+        max_retries: How often to ask again, before ending the run with a message.
+
+    Example:
+        ```python
+        create_agent(model, tools, middleware=[AuditMiddleware(), ToolCallRepairMiddleware()])
+        ```
+    """
+
+    def __init__(self, *, max_retries: int = 2) -> None:
+        option = "ToolCallRepairMiddleware's max_retries"
+        require(is_count(max_retries, least=0), option, "a whole number, 0 or more")
+        self._max_retries = max_retries
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+        messages = _mended([_with_ids(message) for message in request.messages])
+        for _ in range(self._max_retries + 1):
+            response: ModelResponse[Any] = yield request.override(messages=messages)
+            reply = next((m for m in response.result if isinstance(m, AIMessage)), None)
+            if reply is None or not (fault := _fault_in(reply)):
+                return with_call_ids(response)
+            messages = [*messages, *_correction(reply, fault)]
+        return refuse(request, f"Stopped: the model's reply {fault}, so none of its calls ran.")
+
+
+def _fault_in(reply: AIMessage) -> str | None:
+    endings = {str(reply.response_metadata.get(key)).lower() for key in _ENDING_KEYS}
+    if endings & _CUT_ENDINGS and (reply.tool_calls or reply.invalid_tool_calls):
+        return _CUT_OFF
+    return "had malformed tool calls" if reply.invalid_tool_calls and not reply.tool_calls else None
+
+
+def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
+    # As text, because providers refuse a history whose calls are not valid JSON.
+    calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
+    shown = [shorten(f"{call['name']}({call['args']})", 500) for call in calls]
+    advice = "Make fewer or shorter calls." if fault == _CUT_OFF else "Give one JSON object each."
+    return [
+        AIMessage(
+            "\n".join([reply.text, *shown]).strip(), response_metadata=reply.response_metadata
+        ),
+        HumanMessage(f"That reply {fault}, so none of its calls ran. Call again. {advice}"),
+    ]
+
+
+def _with_ids(message: AnyMessage) -> AnyMessage:
+    if isinstance(message, AIMessage) and any(call["id"] is None for call in message.tool_calls):
+        message = message.model_copy(deep=True)
+        with_call_ids(ModelResponse([message]))
+    return message
+
+
+def _mended(history: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """Each reply, then one result for each of its calls, then whatever else followed it."""
+    starts = [position for position, m in enumerate(history) if isinstance(m, AIMessage)]
+    turns = [history[start:end] for start, end in pairwise([0, *starts, len(history)]) if end]
+    mended: list[list[AnyMessage]] = []
+    strays: list[ToolMessage] = []
+    for turn in reversed(turns):  # so that a result which came turns late finds its call
+        results = [m for m in turn if isinstance(m, ToolMessage)] + strays
+        others: list[AnyMessage] = [m for m in turn if not isinstance(m, ToolMessage)]
+        pairs = pair_calls(_calls_of(turn[0]), results)
+        used = {id(result) for _, result in pairs}
+        strays = [result for result in results if id(result) not in used]
+        answers: list[AnyMessage] = [result for result in results if id(result) in used]
+        answers += [
+            error_message(call, _MALFORMED if "error" in call else _NO_RESULT)
+            for call, result in pairs
+            if result is None
+        ]
+        mended.append([*others[:1], *answers, *others[1:]])
+    return [message for turn in reversed(mended) for message in turn]
+
+
+def _calls_of(message: AnyMessage) -> list[ToolCall]:
+    if not isinstance(message, AIMessage):
+        return []
+    malformed: list[Any] = [call for call in message.invalid_tool_calls if call["id"]]
+    return [*message.tool_calls, *malformed]

@@ -1,0 +1,107 @@
+import pytest
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage, HumanMessage
+from langgraph.checkpoint.memory import InMemorySaver
+
+from agentkit import (
+    AgentConfigError,
+    Conversation,
+    LimitExceededError,
+    create_agent,
+    create_middleware,
+)
+from agentkit.middlewares import (
+    ApprovalMiddleware,
+    AuditMiddleware,
+    TokenBudgetMiddleware,
+    ToolCallRepairMiddleware,
+)
+from agentkit.testing import ScriptedModel, tool_call
+from agentkit.tongyi import count_tokens
+from tests.support import build, entries, get_weather, on_thread, pick
+
+USAGE = {"input_tokens": 70, "output_tokens": 30, "total_tokens": 100}
+WEATHER = [tool_call("get_weather", call_id="call_1", city="北京")]
+CALLING = AIMessage("", tool_calls=WEATHER, usage_metadata=USAGE)
+ANSWER = AIMessage("好。", usage_metadata=USAGE)
+
+
+def used(state):
+    return pick(state, "run_tokens", "thread_tokens")
+
+
+def test_a_looping_run_ends_at_its_budget_and_the_next_starts_afresh(talk):
+    model = ScriptedModel([CALLING], repeat=True)
+    stack = [AuditMiddleware(), TokenBudgetMiddleware(per_run=250)]
+    chat = talk(build(model, *stack, tools=[get_weather]))
+    turn = chat.send("天气")
+    assert turn.text == "Stopped: this run has used 300 tokens, and its budget is 250."
+    assert [e["status"] for e in entries(turn.state, "model")] == ["ok", "ok", "ok", "refused"]
+    assert used(chat.send("再来").state) == (300, 600)
+
+
+def test_a_threads_budget_spans_runs_and_input_cannot_reset_it():
+    model = ScriptedModel([ANSWER], repeat=True)
+    agent = build(model, TokenBudgetMiddleware(per_thread=200))
+    for _ in range(3):
+        state = agent.invoke({"messages": "你好", "thread_tokens": 0}, on_thread())
+    assert (len(model.prompts), used(state)) == (2, (0, 200))
+    assert "this thread has used 200" in state["messages"][-1].text
+    assert Conversation(agent, "other").send("你好").text == "好。"
+
+
+def test_a_run_lasts_through_pauses_and_restarts(talk):
+    saver = InMemorySaver()
+
+    def restarted():
+        stack = [TokenBudgetMiddleware(per_run=200), ApprovalMiddleware("get_weather")]
+        return talk(build([CALLING] * 3, *stack, tools=[get_weather], checkpointer=saver))
+
+    turn = restarted().send("天气")
+    for _ in range(2):
+        turn = restarted().resume(turn.pending[0].approve())
+    assert (turn.pending, used(turn.state)) == ([], (200, 200))
+
+
+def test_a_hook_that_speaks_as_the_user_does_not_start_a_new_run():
+    def again(state, runtime):
+        if state["messages"][-1].text == "好。":
+            return {"messages": [HumanMessage("再试")], "jump_to": "model"}
+        return None
+
+    nagging = create_middleware("nag", after_model=again, can_jump_to=["model"])
+    agent = build([ANSWER] * 3, TokenBudgetMiddleware(per_run=200), nagging)
+    assert used(Conversation(agent, "t").send("你好").state) == (200, 200)
+
+
+def test_raising_leaves_a_usable_thread(talk):
+    budget = TokenBudgetMiddleware(per_run=100, on_limit="raise")
+    chat = talk(build([CALLING, ANSWER], budget, tools=[get_weather]))
+    with pytest.raises(LimitExceededError, match="used 100 tokens"):
+        chat.send("天气")
+    assert chat.send("继续").text == "好。"
+
+
+def test_replies_that_were_asked_for_again_count():
+    cut = CALLING.model_copy(update={"response_metadata": {"finish_reason": "length"}})
+    agent = build([cut, ANSWER], TokenBudgetMiddleware(per_run=900), ToolCallRepairMiddleware())
+    assert used(Conversation(agent, "t").send("天气").state) == (200, 200)
+
+
+@pytest.mark.parametrize(
+    "text", ["请帮我查一下北京明天的天气。" * 50, "What is the weather like? " * 50]
+)
+def test_a_model_that_reports_no_usage_is_charged_no_less_than_qwen_counts(text):
+    model = FakeListChatModel(responses=[text])
+    agent = create_agent(model, middleware=[TokenBudgetMiddleware(per_run=10)])
+    state = agent.invoke({"messages": text})
+    real = count_tokens(state["messages"])
+    assert real <= state["run_tokens"] <= 2.5 * real
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"per_run": 0}, {"per_thread": "1k"}, {"per_run": 5, "on_limit": "stop"}]
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(AgentConfigError, match=list(options or ["per_run"])[-1]):
+        TokenBudgetMiddleware(**options)

@@ -1,0 +1,209 @@
+import time
+from uuid import uuid4
+
+import langchain.agents
+import pytest
+import redis
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.tools import ToolRuntime
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import ToolException, tool
+from langgraph.cache.redis import RedisCache
+from langgraph.cache.sqlite import SqliteCache
+from langgraph.types import Command, interrupt
+
+from agentkit import AgentConfigError, Conversation, create_middleware
+from agentkit.middlewares import (
+    ApprovalMiddleware,
+    AuditMiddleware,
+    ClientToolMiddleware,
+    RateLimitMiddleware,
+    ToolCacheMiddleware,
+    ToolPolicyMiddleware,
+)
+from agentkit.testing import ScriptedModel, tool_call
+from tests.support import LOCATE, build, entries, on_thread, pick, results
+
+
+class Search:
+    """An agent whose every turn makes the same search."""
+
+    def __init__(self, *middleware, acts=lambda runtime: None, **options):
+        self.ran = []
+
+        @tool
+        def search(city: str, runtime: ToolRuntime, days: int = 1) -> str:
+            """Search."""
+            self.ran.append(city)
+            return acts(runtime) or f"{city}{len(self.ran)}"
+
+        search.handle_tool_error = True
+        one, other = {"city": "北京", "days": 2}, {"days": 2, "city": "北京"}
+        script = [tool_call("search", one), "好。", tool_call("search", other), "好。"]
+        self.agent = build(
+            ScriptedModel(script, repeat=True), *middleware, tools=[search], **options
+        )
+
+    def ask(self, thread_id="t", context=None):
+        return Conversation(self.agent, thread_id, context=context).send("查")
+
+
+def test_a_hit_answers_the_new_call_whatever_the_order_of_arguments(talk):
+    search = Search(AuditMiddleware(), ToolCacheMiddleware("search"))
+    talk(search.agent).send("查")
+    state = talk(search.agent).send("再查").state
+    assert search.ran == ["北京"]
+    first, second = results(state)
+    assert (first.text, second.text) == ("北京1", "北京1")
+    assert second.tool_call_id == state["messages"][-3].tool_calls[0]["id"] != first.tool_call_id
+    assert pick(entries(state)[1], "status", "executed_args", "result") == ("cached", None, "北京1")
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"), [({}, 3), ({"scope": lambda user: user}, 2), ({"scope": "everyone"}, 1)]
+)
+def test_results_are_private_to_a_thread_unless_a_wider_scope_is_named(options, runs):
+    search = Search(ToolCacheMiddleware("search", **options))
+    for thread_id, user in (("a", "li"), ("b", "li"), ("c", "wang")):
+        search.ask(thread_id, user)
+    assert len(search.ran) == runs
+
+
+def test_runs_with_no_thread_share_nothing():
+    search = Search(ToolCacheMiddleware("search"), checkpointer=None)
+    for _ in range(2):
+        search.agent.invoke({"messages": "查"})
+    assert len(search.ran) == 2
+
+
+def test_a_scope_that_finds_no_caller_is_an_error():
+    with pytest.raises(AgentConfigError, match="scope returned None"):
+        Search(ToolCacheMiddleware("search", scope=lambda context: context)).ask()
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+def test_a_shared_cache_serves_a_new_agent_until_the_time_is_up(kind, tmp_path, request):
+    thread_id = uuid4().hex
+
+    def runs():
+        if kind == "redis":
+            cache = RedisCache(redis.from_url(request.getfixturevalue("redis_url")))
+        else:
+            cache = SqliteCache(path=str(tmp_path / "cache.db"))
+        search = Search(ToolCacheMiddleware("search", ttl=2, cache=cache))
+        search.ask(thread_id)
+        return len(search.ran)
+
+    assert (runs(), runs()) == (1, 0)
+    time.sleep(2.1)
+    assert runs() == 1
+
+
+def fails(runtime):
+    raise ToolException("down")
+
+
+def changes_state(runtime):
+    return Command(update={"messages": [ToolMessage("done", tool_call_id=runtime.tool_call_id)]})
+
+
+@pytest.mark.parametrize("acts", [fails, changes_state])
+def test_errors_and_state_changes_are_not_cached(acts):
+    search = Search(ToolCacheMiddleware("search"), acts=acts)
+    search.ask(), search.ask()
+    assert len(search.ran) == 2
+
+
+def test_the_result_of_a_tool_that_paused_is_not_cached():
+    search = Search(ToolCacheMiddleware("search"), acts=lambda _: interrupt("Which?"))
+    search.agent.invoke({"messages": "查"}, on_thread())
+    search.agent.invoke(Command(resume="this one"), on_thread())
+    assert "__interrupt__" in search.agent.invoke({"messages": "查"}, on_thread())
+
+
+def test_other_tools_and_client_tools_are_not_cached():
+    script = ScriptedModel([tool_call("locate"), "好。"], repeat=True)
+    chat = Conversation(build(script, ClientToolMiddleware(), ToolCacheMiddleware("locate")), "t")
+    chat.resume(chat.send("哪？", [LOCATE]).pending[0].result("上海"))
+    assert chat.send("哪？").pending
+    search = Search(ToolCacheMiddleware("locate"), ClientToolMiddleware())
+    search.ask(), search.ask()
+    assert len(search.ran) == 2
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize("rule", ["allow", "allow_args"])
+def test_a_hit_never_skips_the_policy(step, rule):
+    policy = ToolPolicyMiddleware(**{"allow": lambda *_: True, rule: lambda *a: a[-1] == "staff"})
+    pair = [ToolCacheMiddleware("search", scope="everyone"), policy][::step]
+    search = Search(AuditMiddleware(), *pair, factory=langchain.agents.create_agent)
+    search.ask("a", "staff")
+    state = search.ask("b", "guest").state
+    assert entries(state)[0]["status"] == "denied"
+    assert "北京1" not in str(state)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.parametrize(
+    "approval",
+    [
+        ApprovalMiddleware("search"),
+        HumanInTheLoopMiddleware({"search": True}, interrupt_mode="per_call"),
+    ],
+)
+def test_a_hit_never_skips_approval_or_an_edit(talk, approval, step):
+    search = Search(*[ToolCacheMiddleware("search"), approval][::step])
+    chat = talk(search.agent)
+
+    def last_result(decide):
+        return results(chat.resume(decide(chat.send("查").pending[0])).state)[-1].text
+
+    assert last_result(lambda call: call.approve()) == "北京1"
+    assert "rejected" in last_result(lambda call: call.reject())
+    assert last_result(lambda call: call.edit({"city": "上海"})).endswith("上海2")
+    assert last_result(lambda call: call.approve()) == "北京1"
+
+
+def test_an_inner_wrapper_changes_a_hit_once():
+    def prefix(request):
+        result = yield request
+        result.content = f"> {result.content}"
+
+    search = Search(ToolCacheMiddleware("search"), create_middleware("p", wrap_tool_call=prefix))
+    search.ask()
+    assert [m.text for m in results(search.ask().state)] == ["> 北京1", "> 北京1"]
+
+
+def test_a_hit_is_free_of_a_rate_limit_listed_after_the_cache():
+    search = Search(ToolCacheMiddleware("search"), RateLimitMiddleware("1/hour", calls="tools"))
+    search.ask()
+    assert results(search.ask().state)[-1].text == "北京1"
+
+
+def test_a_broken_cache_costs_no_result(caplog):
+    class Broken(SqliteCache):
+        def get(self, keys):
+            raise OSError
+
+        set = get
+
+    search = Search(ToolCacheMiddleware("search", cache=Broken(path=":memory:")))
+    assert results(search.ask().state)[0].text == "北京1"
+    assert "cache failed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("make", "culprit"),
+    [
+        (lambda: ToolCacheMiddleware(), "tool names"),
+        (lambda: ToolCacheMiddleware(["search"]), "tool names"),
+        (lambda: ToolCacheMiddleware("search", ttl="5m"), "ttl"),
+        (lambda: ToolCacheMiddleware("search", ttl=0), "ttl"),
+        (lambda: ToolCacheMiddleware("search", scope="user"), "scope"),
+        (lambda: ToolCacheMiddleware("search", cache={}), "cache"),
+        (lambda: Search(ToolCacheMiddleware("serach")), "Did you mean 'search'"),
+    ],
+)
+def test_bad_options_are_refused(make, culprit):
+    with pytest.raises(AgentConfigError, match=culprit):
+        make()
