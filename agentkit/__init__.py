@@ -1,6 +1,7 @@
 """Browser tools, human approval and an audit trail for LangChain agents."""
 
 from agentkit._agent import create_agent
+from agentkit._compact_state import CompactState
 from agentkit._create_middleware import create_middleware
 from agentkit.hitl._conversation import Conversation
 from agentkit.hitl._ledger import Ledger
@@ -16,6 +17,7 @@ from agentkit.middlewares._errors import (
 __all__ = [
     "AgentConfigError",
     "AgentKitError",
+    "CompactState",
     "Conversation",
     "InvalidAnswerError",
     "Ledger",

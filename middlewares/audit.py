@@ -36,8 +36,10 @@ logger = logging.getLogger("agentkit")
 
 def append_entries(trail: list[Entry], new: list[Entry]) -> list[Entry]:
     """Append, skipping ids already there: a nested agent hands back its whole trail."""
-    known = {entry["id"] for entry in trail}
-    return trail + [entry for entry in new if entry["id"] not in known]
+    unseen = {entry["id"]: entry for entry in reversed(new)}
+    for entry in trail:
+        unseen.pop(entry["id"], None)
+    return trail + [first for entry in new if (first := unseen.pop(entry["id"], None))]
 
 
 class AuditState(AgentState[Any]):

@@ -1,0 +1,82 @@
+"""Agent state whose growing lists are stored as deltas."""
+
+from collections.abc import Sequence
+from itertools import chain, groupby
+from typing import Annotated, Any, NotRequired, Required
+from uuid import NAMESPACE_OID, uuid5
+
+from langchain.agents.middleware import AgentState
+from langchain_core.messages import AnyMessage, BaseMessage, RemoveMessage, convert_to_messages
+from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
+from langgraph.graph.message import add_messages
+
+from agentkit.middlewares._state import PRIVATE
+from agentkit.middlewares.audit import append_entries
+
+_FEWEST_UPDATES_PER_SNAPSHOT = 100
+
+
+class _Deltas(DeltaChannel[Any]):
+    @property
+    def snapshot_frequency(self) -> int:
+        """Any fixed interval would make the snapshots' total size quadratic."""
+        return max(_FEWEST_UPDATES_PER_SNAPSHOT, len(self.get()) // 4 if self.is_available() else 0)
+
+    @snapshot_frequency.setter
+    def snapshot_frequency(self, _: int) -> None:
+        pass
+
+    def __eq__(self, other: object) -> bool:
+        # A middleware's ordinary declaration of the key still puts it in the agent's output.
+        return isinstance(other, BinaryOperatorAggregate) or super().__eq__(other)
+
+
+def _add_writes(messages: list[Any], writes: Sequence[Any]) -> list[Any]:
+    """`add_messages` for each write in turn. Those that remove nothing can go in as one."""
+    lists = [convert_to_messages(w if isinstance(w, list) else [w]) for w in writes]
+    merged: Any = messages
+    for removes, group in groupby(lists, lambda w: any(isinstance(m, RemoveMessage) for m in w)):
+        for write in group if removes else [list(chain.from_iterable(group))]:
+            merged = add_messages(merged, _with_lasting_ids(merged, write))
+    return list(merged)
+
+
+def _with_lasting_ids(history: list[Any], new: list[BaseMessage]) -> list[Any]:
+    """LangGraph stores bare text with no id, and a random one would differ on every replay."""
+    if all(message.id is not None for message in new):
+        return new
+    history = convert_to_messages(history)
+    taken = {message.id for message in history}
+    last = history[-1].id if history else None
+    for message in new:
+        if message.id is None:
+            while message.id is None or message.id in taken:
+                message.id = str(uuid5(NAMESPACE_OID, ascii([message.id or last, message.text])))
+        if message.id not in taken:
+            taken.add(last := message.id)
+    return new
+
+
+def _append_entries(trail: list[Any], writes: Sequence[list[Any]]) -> list[Any]:
+    return append_entries(trail, list(chain.from_iterable(writes)))
+
+
+def _extend(items: list[Any], writes: Sequence[list[Any]]) -> list[Any]:
+    return list(chain(items, *writes))
+
+
+class CompactState(AgentState[Any]):
+    """Stores what each step adds to the messages and the audit, and not both lists every time.
+
+    It rests on LangGraph's `DeltaChannel`, which is in beta. A checkpoint is rebuilt from those
+    before it, so delete a thread whole and never prune it. Subclass it to add keys of your own.
+
+    Example:
+        ```python
+        create_agent(model, tools, state_schema=CompactState, checkpointer=saver)
+        ```
+    """
+
+    messages: Required[Annotated[list[AnyMessage], _Deltas(_add_writes)]]
+    audit: NotRequired[Annotated[list[dict[str, Any]], PRIVATE, _Deltas(_append_entries)]]
+    hook_trace: NotRequired[Annotated[list[dict[str, Any]], PRIVATE, _Deltas(_extend)]]
