@@ -5,7 +5,7 @@ import textwrap
 import unicodedata
 from typing import Any
 
-from agentkit.hitl._types import Answer, PendingCall
+from agentkit.hitl._types import Answer, PendingCall, own_description
 from agentkit.middlewares._text import printable, to_json
 
 # The first word of each is the one that the prompt shows.
@@ -30,9 +30,7 @@ def ask_in_terminal(call: PendingCall, *, by: str | None = None) -> Answer:
         ```
     """
     if call.kind == "approval":
-        # LangChain's default description only repeats the name and the arguments.
-        description = call.description.partition(f"\n\nTool: {call.name}\n")[0]
-        _show(f"Approval needed: {to_json(call.name)}", description, to_json(call.args))
+        _show(f"Approval needed: {to_json(call.name)}", own_description(call), to_json(call.args))
         return _decide(call, by)
     if call.kind == "interrupt":
         _show(f"Question from {to_json(call.name)}", to_json(call.value))

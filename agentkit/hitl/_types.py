@@ -1,9 +1,12 @@
 """Pending calls, answers and turns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
+
+from agentkit.middlewares._table import Table
+from agentkit.middlewares._text import to_json
 
 Kind: TypeAlias = Literal["approval", "client_tool", "interrupt"]
 
@@ -83,6 +86,33 @@ class PendingCall:
     def _decide(self, decision: str, by: str | None, **details: Any) -> Answer:
         return Answer(self.id, "approval", {"type": decision, "by": by, **details})
 
+    def _repr_html_(self) -> str:
+        return _calls_as_html([self])
+
+
+class PendingCalls(list[PendingCall]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str | None:
+        return _calls_as_html(self) if self else None
+
+
+def own_description(call: PendingCall) -> str:
+    """LangChain's default description goes on to repeat the name and the arguments."""
+    return call.description.partition(f"\n\nTool: {call.name}\n")[0]
+
+
+def _calls_as_html(calls: Iterable[PendingCall]) -> str:
+    def row(call: PendingCall) -> tuple[str, ...]:
+        if call.kind == "interrupt":
+            return (call.kind, call.name, to_json(call.value), "", "answer")
+        deadline = f"Expires {call.expires_at:%Y-%m-%d %H:%M:%S %Z}" if call.expires_at else ""
+        note = "\n".join(filter(None, (own_description(call), deadline)))
+        answers = ", ".join(call.allowed_decisions) or "result, error"
+        return (call.kind, call.name, to_json(call.args), note, answers)
+
+    return Table(("Pending", "Name", "Arguments", "Note", "Answers"), map(row, calls))._repr_html_()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
@@ -97,3 +127,9 @@ class Turn:
     text: str
     pending: list[PendingCall]
     state: dict[str, Any] = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        said = Table(("Reply",), [(self.text,)])._repr_html_()
+        if not self.pending:
+            return said
+        return (said if self.text else "") + _calls_as_html(self.pending)

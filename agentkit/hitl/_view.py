@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langgraph.types import Interrupt, PregelTask, StateSnapshot
 
-from agentkit.hitl._types import PendingCall, Turn
+from agentkit.hitl._types import PendingCall, PendingCalls, Turn
 from agentkit.middlewares._graphs import Graph
 from agentkit.middlewares._messages import latest_calls
 
@@ -137,7 +137,9 @@ class ThreadView:
 
     @property
     def pending(self) -> list[PendingCall]:
-        return [question.call for question in self.unanswered if not question.is_expired]
+        return PendingCalls(
+            question.call for question in self.unanswered if not question.is_expired
+        )
 
     @property
     def can_go_on(self) -> bool:
