@@ -46,8 +46,8 @@ class Journal(Protocol):
     cut_off: Collection[str]
     """The calls that an earlier run left with neither a result nor a question."""
 
-    under_review: Mapping[str, str]
-    """The calls that a person has been asked to approve, and which middleware asked."""
+    under_review: Mapping[str, Mapping[str, Any]]
+    """The calls that a person has been asked to approve, each with its question as stored."""
 
     client_tools: list[Definition] | None
     """Replaces the thread's client tools at the next model call, once open calls are done."""

@@ -53,7 +53,7 @@ def _bad_references(resource: Resource[Any], resolver: Any) -> Iterator[str]:
         yield from _bad_references(part, resolver.in_subresource(part))
 
 
-def mismatches(schema: dict[str, Any], value: Any) -> list[str]:
+def mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = True) -> list[str]:
     """The first few ways in which a value breaks a schema."""
     dialect = _dialect(schema)
     deadline = time.monotonic() + _MAX_SECONDS
@@ -76,7 +76,7 @@ def mismatches(schema: dict[str, Any], value: Any) -> list[str]:
     root = {key: part for key, part in schema.items() if key != "$schema"}
     try:
         errors = bounded(root, registry=Registry()).iter_errors(value)
-        return [_explain(error) for error in islice(errors, _MAX_PROBLEMS)]
+        return list(map(_explain if quote_values else _name_rule, islice(errors, _MAX_PROBLEMS)))
     except Exception as error:  # a schema that loops, or takes too long, passes nothing
         return [f"the tool's schema could not be applied ({type(error).__name__})"]
 
@@ -87,3 +87,9 @@ def _dialect(schema: dict[str, Any]) -> Any:
 
 def _explain(error: ValidationError | SchemaError) -> str:
     return shorten(f"{error.json_path}: {error.message}", 300)
+
+
+def _name_rule(error: ValidationError) -> str:
+    if error.validator in ("required", "additionalProperties"):  # these quote only keys
+        return _explain(error)
+    return shorten(f"{error.json_path}: must meet {error.validator}={error.validator_value!r}", 300)

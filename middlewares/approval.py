@@ -1,6 +1,7 @@
 """Human approval of tool calls."""
 
 import logging
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, cast
 
@@ -71,16 +72,24 @@ class ApprovalMiddleware(WrapsModelCalls):
 
     def _review(self, request: ToolCallRequest) -> "_Review | None":
         record = CallRecord.of(request)
-        rule = self._rules.get(request.tool_call["name"])
         # A question once asked stands, even if a deploy or the context has changed the rule.
-        if (
-            record.journal
-            and record.journal.under_review.get(record.execution.task_id) == self.name
-        ):
-            return _Review(request, record, rule or {}, self.name)
+        asked = record.journal and record.journal.under_review.get(record.execution.task_id)
+        if asked and asked["middleware"] == self.name:
+            request = _as_asked(request, asked)
+            return _Review(request, record, self._rules.get(asked["name"], {}), self.name)
+        rule = self._rules.get(request.tool_call["name"])
         if rule is not None and _applies(rule, request):
             return _Review(request, record, rule, self.name)
         return None
+
+
+def _as_asked(request: ToolCallRequest, asked: Mapping[str, Any]) -> ToolCallRequest:
+    """The call that the reviewer saw, whatever an outer wrapper makes of it this time."""
+    call = request.tool_call
+    if call["name"] != asked["name"]:
+        tool: Any = next((t for t in request.runtime.tools if t.name == asked["name"]), None)
+        request = request.override(tool=tool)
+    return request.override(tool_call={**call, "name": asked["name"], "args": asked["args"]})
 
 
 def _applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:

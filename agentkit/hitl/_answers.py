@@ -84,28 +84,33 @@ def _check_decision(question: Question, decision: Any) -> None:
     if decision["type"] == "edit":
         match decision.get("edited_action"):
             case {"name": question.call.name, "args": dict(args)}:
-                _check_edit(question, decision, args)
+                _check_edit(question, args)
             case _:
                 raise ValueError("an edit takes a dict of arguments for the same tool")
 
 
-def _check_edit(question: Question, decision: dict[str, Any], args: dict[str, Any]) -> None:
+def _check_edit(question: Question, args: dict[str, Any]) -> None:
     schema = _arguments_schema(question)
     if isinstance(schema, dict):
         _check_json(schema, args)
     elif isinstance(schema, type) and issubclass(schema, BaseModel):
-        # Pydantic would drop a misspelled argument, and the tool would run on its default.
-        known = {*schema.model_fields, *(field.alias for field in schema.model_fields.values())}
-        if schema.model_config.get("extra") != "allow" and (unknown := args.keys() - known):
-            raise ValueError(
-                f"it has no argument {min(unknown)!r}; it takes {', '.join(schema.model_fields)}"
-            )
+        if schema.model_config.get("extra") != "allow":
+            aliases = (field.alias for field in schema.model_fields.values() if field.alias)
+            _check_names(args, [*schema.model_fields, *aliases])
         try:
             schema.model_validate(args)
         except ValidationError as error:
             raise ValueError(explain(error)) from None
-    elif isinstance(question.interrupt.response_schema, dict):
-        _check_json(question.interrupt.response_schema, decision)
+    elif schema := _schema_in_question(question):
+        if "properties" in schema and not schema.get("additionalProperties"):
+            _check_names(args, list(schema["properties"]))
+        _check_json(schema, args)
+
+
+def _check_names(args: dict[str, Any], known: list[str]) -> None:
+    """Pydantic would drop a misspelled argument, and the tool would run on its default."""
+    if unknown := args.keys() - known:
+        raise ValueError(f"it has no argument {min(unknown)!r}; it takes {', '.join(known)}")
 
 
 def _arguments_schema(question: Question) -> Any:
@@ -118,10 +123,18 @@ def _arguments_schema(question: Question) -> Any:
     return next((d["parameters"] for d in declared if d["name"] == name), None)
 
 
+def _schema_in_question(question: Question) -> dict[str, Any] | None:
+    """A sub-agent's tool is out of reach, but LangChain's answer schema describes it."""
+    match question.interrupt.response_schema:
+        case {"$defs": {"EditedAction": {"properties": {"args": {"$ref": str(target)}}}} as parts}:
+            return {**parts[target.rpartition("/")[2]], "$defs": parts}
+    return None
+
+
 def _check_json(schema: dict[str, Any], value: Any) -> None:
     from agentkit.middlewares._json_schema import mismatches  # jsonschema is slow to import
 
-    if problems := mismatches(schema, value):
+    if problems := mismatches(schema, value, quote_values=False):
         raise ValueError("; ".join(problems))
 
 

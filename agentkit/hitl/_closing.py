@@ -1,16 +1,18 @@
 """Close what an abandoned turn left open, so that its history is valid."""
 
-from typing import Any
+from typing import Any, TypeAlias
+from uuid import uuid4
 
-from langchain_core.messages import ToolCall, ToolMessage
-from langgraph.constants import END, START
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.pregel import Pregel
-from langgraph.types import StateUpdate
+from langgraph.types import PregelTask
 
 from agentkit.hitl._view import Level, ThreadView
 from agentkit.middlewares._call_record import CANCELLED_OPEN, CANCELLED_UNRUN, EXPIRED, OUTCOME_KEY
 from agentkit.middlewares._messages import error_message, latest_calls
 from agentkit.middlewares._text import plain
+
+Writes: TypeAlias = list[tuple[str, Any]]
 
 
 def needs_middleware(view: ThreadView) -> bool:
@@ -27,27 +29,37 @@ def accepted_for_tools(view: ThreadView) -> dict[str, Any]:
     return {key: view.accepted[key] for key in asked if key in view.accepted}
 
 
-def closing_updates(view: ThreadView) -> list[list[StateUpdate]]:
-    """The state updates that answer the remaining calls and leave nothing scheduled."""
-    # Ending a step this way keeps the writes of the tasks in it that have finished.
-    end_step = [StateUpdate(None, END)]
-    updates = [end_step] if view.top.snapshot.tasks else []
-    for values in _leftovers(view, view.top):
-        updates += [[StateUpdate(values, START)], end_step]
-    return updates
+def last_writes(view: ThreadView, level: Level) -> dict[str, Writes]:
+    """What to store as the results of a level's open tasks, by task id. Inner levels go first."""
+    handed_up = {task.id: _handed_up(level, task, child) for task, child in level.children}
+    if any(handed_up.values()):
+        return {task_id: writes for task_id, writes in handed_up.items() if writes}
+    reply = next((m for m in reversed(level.messages) if isinstance(m, AIMessage)), None)
+    tasks = level.snapshot.tasks
+    if reply and [task.name for task in tasks] == ["tools"] * len(reply.tool_calls):
+        # An agent has a task for each call, which tells apart even calls that share an id.
+        return {
+            task.id: [("messages", [_cancelled(view, level, call)])]
+            for task, call in zip(tasks, reply.tool_calls, strict=True)
+            if task.result is None
+        }
+    results = cancelled_results(view, level)
+    return {task.id: [("messages", results)] for task in level.open_tasks[:1] if results}
 
 
-def _leftovers(view: ThreadView, level: Level) -> list[dict[str, Any]]:
-    leftovers = []
-    for task, child in level.children:
-        if isinstance(level.graph.nodes[task.name].bound, Pregel):
-            # Hand up what the nested agent would have, had it finished.
-            shared = (key for key in ("messages", "audit") if key in child.values)
-            leftovers += [{key: child.values[key] for key in shared}, *_leftovers(view, child)]
-    open_calls = [call for call, result in latest_calls(level.messages) if result is None]
-    if open_calls and not leftovers:
-        return [{"messages": [_cancelled(view, level, call) for call in open_calls]}]
-    return [values for values in leftovers if values]
+def cancelled_results(view: ThreadView, level: Level) -> list[ToolMessage]:
+    open_calls = (call for call, result in latest_calls(level.messages) if result is None)
+    return [_cancelled(view, level, call) for call in open_calls]
+
+
+def _handed_up(level: Level, task: PregelTask, child: Level) -> Writes:
+    """What a nested graph would have returned, had it finished."""
+    keys = [key for key in child.graph.output_channels if key in level.graph.channels]
+    if not isinstance(level.graph.nodes[task.name].bound, Pregel):
+        # A function calls the graph, and might have done anything with its result.
+        ours, theirs = ({m.id for m in each.messages} for each in (level, child))
+        keys = [key for key in keys if key == "audit" or (key == "messages" and ours & theirs)]
+    return [(key, child.values[key]) for key in keys if key in child.values]
 
 
 def _cancelled(view: ThreadView, level: Level, call: ToolCall) -> ToolMessage:
@@ -56,7 +68,7 @@ def _cancelled(view: ThreadView, level: Level, call: ToolCall) -> ToolMessage:
     )
     awaiting_approval = (
         question
-        for question in view.unanswered
+        for question in view.waiting
         if question.call.kind == "approval"
         and question.task.error is None
         and (question.call.tool_call_id, question.call.name, question.call.args)
@@ -72,4 +84,5 @@ def _cancelled(view: ThreadView, level: Level, call: ToolCall) -> ToolMessage:
         "status": status,
         "executed_args": None if unrun else plain(call["args"]),
     }
+    message.id = str(uuid4())  # stored as it is, with no reducer to name it
     return message

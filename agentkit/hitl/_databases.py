@@ -1,10 +1,13 @@
 """How SQLite and PostgreSQL each connect, and lock a thread."""
 
 import hashlib
+import os
+import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import sqlalchemy as sql
 from filelock import FileLock, Timeout
@@ -99,7 +102,7 @@ class _Postgres(Database):
             engine = sql.create_engine(url, pool_pre_ping=True, **_ENGINE)
         except ImportError as error:
             raise missing_extra("A PostgreSQL ledger", "postgres") from error
-        sql.event.listen(engine, "connect", _probe_for_dead_clients)
+        sql.event.listen(engine, "connect", _prepare_connection)
         super().__init__(engine, f"postgresql://{url.host or ''}/{url.database or ''}")
 
     def thread_lock(self, thread_id: str) -> ThreadLock:
@@ -113,7 +116,22 @@ class _Postgres(Database):
             yield connection
 
 
-def _probe_for_dead_clients(connection: Any, _: object) -> None:
+_connections: WeakSet[Any] = WeakSet()
+
+
+def _leave_connections_to_the_parent() -> None:
+    """A forked child that kept their sockets would keep a killed parent's locks."""
+    for connection in (each for each in _connections if not each.closed):
+        with socket.socket() as unconnected:
+            os.dup2(unconnected.fileno(), connection.fileno())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_connections_to_the_parent)
+
+
+def _prepare_connection(connection: Any, _: object) -> None:
+    _connections.add(connection)
     connection.execute(
         "SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5;SET tcp_keepalives_count = 3"
     )

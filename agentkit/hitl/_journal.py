@@ -35,9 +35,19 @@ class Records:
                 ) from None
         self.lease.add(rows)
 
-    def accepted(self, question_ids: Collection[str]) -> dict[str, Any]:
-        rows = self.lease.read([f"answer:{key}" for key in question_ids])
-        return {row.key.removeprefix("answer:"): self._value(row)["answer"] for row in rows}
+    def accept_cancel(self, checkpoint_id: str | None) -> None:
+        self.lease.add([self._row(f"cancel:{checkpoint_id}", "user", "accepted", {})])
+
+    def accepted(
+        self, question_ids: Collection[str], checkpoint_id: str | None
+    ) -> tuple[dict[str, Any], bool]:
+        """The answers to the questions, and whether the checkpoint's step is cancelled."""
+        cancel = f"cancel:{checkpoint_id}"
+        keys = [cancel, *(f"answer:{key}" for key in question_ids)]
+        rows = {row.key: row for row in self.lease.read(keys)}
+        is_cancelled = rows.pop(cancel, None) is not None
+        answers = {k.removeprefix("answer:"): self._value(row)["answer"] for k, row in rows.items()}
+        return answers, is_cancelled
 
     def withdraw(self, question_ids: Collection[str]) -> None:
         self.lease.remove([f"answer:{key}" for key in question_ids])
@@ -73,7 +83,7 @@ class RunJournal:
         answers = {**view.accepted, **answers}
         self.closing = closing
         self.answered: Collection[str] = answers.keys()
-        self.paused: Collection[str] = {question.task.id for question in view.unanswered}
+        self.paused: Collection[str] = {question.task.id for question in view.waiting}
         self.paused_midway: Collection[str] = {
             q.task.id for q in view.questions if q.call.kind != "approval" or not q.is_own_call
         }
@@ -81,8 +91,8 @@ class RunJournal:
             task.id for level in view.top.walk() for task in level.open_tasks if not task.interrupts
         }
         reviews = {q.reviewed_task: q for q in view.questions if q.reviewed_task}
-        self.under_review: Mapping[str, str] = {
-            task: question.interrupt.value["middleware"] for task, question in reviews.items()
+        self.under_review: Mapping[str, Mapping[str, Any]] = {
+            task: question.interrupt.value for task, question in reviews.items()
         }
         self._decisions = {task: answers[q.id] for task, q in reviews.items() if q.id in answers}
         self.client_tools: list[Definition] | None = None

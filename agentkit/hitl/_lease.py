@@ -11,7 +11,7 @@ _MAX_ROWS_IN_MEMORY = 10_000
 
 
 class Row(NamedTuple):
-    """An accepted answer, an attempt at an approved call, or a received message."""
+    """An accepted answer or cancellation, an attempt at an approved call, or a received message."""
 
     key: str
     name: str

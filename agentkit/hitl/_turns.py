@@ -8,24 +8,36 @@ from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.constants import END, START, TASKS
 from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.types import Command
 from pydantic import ValidationError
 
 from agentkit.hitl._answers import explain, match_questions, resume_values
-from agentkit.hitl._closing import accepted_for_tools, closing_updates, needs_middleware
+from agentkit.hitl._closing import (
+    accepted_for_tools,
+    cancelled_results,
+    last_writes,
+    needs_middleware,
+)
 from agentkit.hitl._journal import Records, RunJournal
 from agentkit.hitl._types import Answer, PendingCall, Turn
 from agentkit.hitl._view import Level, Question, ThreadView, questions_of
 from agentkit.middlewares._client_definitions import Definition
-from agentkit.middlewares._errors import InvalidAnswerError, StaleAnswerError, ThreadBusyError
+from agentkit.middlewares._errors import (
+    AgentConfigError,
+    InvalidAnswerError,
+    StaleAnswerError,
+    ThreadBusyError,
+)
 from agentkit.middlewares._graphs import Graph
 from agentkit.middlewares._journal import JOURNAL_KEY
-from agentkit.middlewares._messages import latest_calls
 from agentkit.middlewares._steps import Steps, Wait
 
 # Half a second in all: enough for a closed stream or a killed process to let go.
 _LOCK_WAITS = (0.01, 0.04, 0.1, 0.15, 0.2)
+# In the metadata of the checkpoints that a cancellation writes.
+_CLOSING_KEY = "agentkit_closing"
 
 
 @dataclass(frozen=True)
@@ -67,9 +79,8 @@ class Turns:
         return (yield from self.go_on((yield from self.hold()))).turn()
 
     def start(self, view: ThreadView, graph_input: dict[str, Any]) -> Steps[ThreadView]:
-        yield from self._close(view)
-        closed = ThreadView(view.top, questions=[], accepted={})
-        return (yield from self._finish((yield from self._run(closed, graph_input))))
+        view = yield from self._close(view)
+        return (yield from self._finish((yield from self._run(view, graph_input))))
 
     def answer(
         self,
@@ -85,10 +96,11 @@ class Turns:
         return view if one_step else (yield from self._finish(view))
 
     def end(self, view: ThreadView) -> Steps[ThreadView]:
-        yield from self._close(view)
-        return (yield from self._finish((yield from self.view())))
+        return (yield from self._finish((yield from self._close(view))))
 
     def go_on(self, view: ThreadView) -> Steps[ThreadView]:
+        if view.is_closing:
+            return (yield from self.end(view))
         if view.can_go_on:
             view = yield from self._run(view)
         return (yield from self._finish(view))
@@ -108,23 +120,29 @@ class Turns:
         )
         top = Level(self.agent, snapshot)
         questions = questions_of(top, (yield from self._sub_agent_calls(top)))
+        if not snapshot.tasks:
+            return ThreadView(top, questions, {})
         asked = [question.id for question in questions]
-        accepted = (yield Wait(partial(self.records.accepted, asked))) if asked else {}
-        return ThreadView(top, questions, accepted)
+        accepted, is_cancelled = yield Wait(
+            partial(self.records.accepted, asked, top.checkpoint_id)
+        )
+        return ThreadView(
+            top, questions, accepted, is_cancelled or _CLOSING_KEY in snapshot.metadata
+        )
 
     def _sub_agent_calls(self, top: Level) -> Steps[list[str | None]]:
         """The call ids of sub-agents that ask several questions, which arrive in any order."""
         saver, call_ids = self.records.saver, []
         for level in top.walk():
-            outer = level.snapshot.config["configurable"].get("checkpoint_ns")
             for task in level.open_tasks:
                 if task.state is None and len(task.interrupts) > 1:
-                    namespace = "|".join(filter(None, (outer, f"{task.name}:{task.id}")))
+                    namespace = "|".join(filter(None, (level.namespace, f"{task.name}:{task.id}")))
                     config = self._config(checkpoint_ns=namespace)
                     saved = yield _either(saver.get_tuple, saver.aget_tuple, config)
-                    values = saved.checkpoint["channel_values"] if saved else {}
-                    if isinstance(messages := values.get("messages"), list):
-                        call_ids += [call["id"] for call, _ in latest_calls(messages)]
+                    for send in saved.checkpoint["channel_values"].get(TASKS, ()) if saved else ():
+                        match send.arg:
+                            case [{"type": "tool_call", "id": call_id}]:
+                                call_ids.append(call_id)
         return call_ids
 
     def hold(self) -> Steps[ThreadView]:
@@ -149,16 +167,33 @@ class Turns:
             self.records.lease.settle()
         return view
 
-    def _close(self, view: ThreadView) -> Steps[None]:
+    def _close(self, view: ThreadView) -> Steps[ThreadView]:
+        if view.top.snapshot.tasks and not view.is_closing:
+            # From here on a crash cannot reopen the questions, or set the run going again.
+            yield Wait(partial(self.records.accept_cancel, view.top.checkpoint_id))
         if needs_middleware(view):
             view = yield from self._run(view, closing=True)
             if owed := accepted_for_tools(view):
                 view = yield from self._run(view, answers=owed, closing=True)
-        if updates := closing_updates(view):
-            agent = self.agent
-            yield _either(
-                agent.bulk_update_state, agent.abulk_update_state, self._config(), updates
-            )
+        view = yield from self._end_steps(view)
+        if results := cancelled_results(view, view.top):  # calls that no task stood for
+            yield self._update(view.top, {"messages": results}, START)
+            view = yield from self._end_steps((yield from self.view()))
+        return view
+
+    def _end_steps(self, view: ThreadView) -> Steps[ThreadView]:
+        saver = self.records.saver
+        while level := next((each for each in view.top.walk() if each.snapshot.tasks), None):
+            config = level.snapshot.config
+            for task_id, writes in last_writes(view, level).items():
+                yield _either(saver.put_writes, saver.aput_writes, config, writes, task_id)
+            yield self._update(level, None, END)  # applies the writes of the finished tasks
+            view = yield from self.view()
+        return view
+
+    def _update(self, level: Level, values: Any, as_node: str) -> Wait:
+        config = self._config(checkpoint_ns=level.namespace, **{_CLOSING_KEY: True})
+        return _either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
 
     def _run(
         self,
@@ -171,8 +206,9 @@ class Turns:
     ) -> Steps[ThreadView]:
         journal = self._journal = RunJournal(self.records, view, answers or {}, closing=closing)
         journal.client_tools = self.client_tools
+        marks = {_CLOSING_KEY: True} if closing else {}
         options = {
-            "config": self._config(**{JOURNAL_KEY: journal}),
+            "config": self._config(**{JOURNAL_KEY: journal}, **marks),
             "context": self._context,
             "control": journal.control,
             "durability": "sync",
@@ -183,6 +219,13 @@ class Turns:
         except GraphDrained:
             if not closing and not journal.failure:
                 raise
+        except AttributeError as error:
+            if error.name != "_put_checkpoint_fut":
+                raise
+            raise AgentConfigError(
+                "A graph with checkpointer=False ran inside this one, and LangGraph cannot do that "
+                "while it saves each step. Take checkpointer=False off the inner graph."
+            ) from error
         except ValidationError as error:
             if not is_invalid_resume(error):
                 raise

@@ -1,6 +1,6 @@
 """Read a stored thread: what it is waiting on, through any nested graphs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -33,9 +33,23 @@ class Level:
     def open_tasks(self) -> list[PregelTask]:
         return [task for task in self.snapshot.tasks if task.result is None]
 
+    @property
+    def namespace(self) -> str:
+        return str(self.snapshot.config["configurable"].get("checkpoint_ns", ""))
+
+    @property
+    def checkpoint_id(self) -> str | None:
+        return self.snapshot.config["configurable"].get("checkpoint_id")
+
     @cached_property
     def children(self) -> list[tuple[PregelTask, "Level"]]:
-        nested = [(t, t.state) for t in self.open_tasks if isinstance(t.state, StateSnapshot)]
+        # Until its task starts, a graph with a checkpointer of its own shows an earlier run.
+        nested = [
+            (task, task.state)
+            for task in self.open_tasks
+            if isinstance(task.state, StateSnapshot)
+            and (task.interrupts or self.checkpoint_id in _parents(task.state))
+        ]
         graphs: dict[str, Any] = dict(self.graph.get_subgraphs()) if nested else {}
         return [(task, Level(graphs[task.name], state)) for task, state in nested]
 
@@ -44,6 +58,10 @@ class Level:
         for _, child in self.children:
             yield from child.walk()
         yield self
+
+
+def _parents(snapshot: StateSnapshot) -> Collection[str]:
+    return (snapshot.metadata or {}).get("parents", {}).values()
 
 
 @dataclass(frozen=True)
@@ -130,10 +148,17 @@ class ThreadView:
     questions: list[Question]
     accepted: Mapping[str, Any]
     """Answers to questions that still show, because a crash or an error cut their run short."""
+    is_closing: bool = False
+    """Whether a crash or an error cut a cancellation short."""
+
+    @property
+    def waiting(self) -> list[Question]:
+        return [question for question in self.questions if question.id not in self.accepted]
 
     @property
     def unanswered(self) -> list[Question]:
-        return [question for question in self.questions if question.id not in self.accepted]
+        """The questions that can still be answered."""
+        return [] if self.is_closing else self.waiting
 
     @property
     def pending(self) -> list[PendingCall]:
@@ -144,7 +169,11 @@ class ThreadView:
     @property
     def can_go_on(self) -> bool:
         """Whether running the graph with no new answer would get anywhere."""
-        if self.accepted or any(question.is_expired for question in self.questions):
+        if (
+            self.is_closing
+            or self.accepted
+            or any(question.is_expired for question in self.questions)
+        ):
             return True
         # With every task finished, the step's checkpoint is still to be written.
         tasks = self.top.open_tasks

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import os
 import signal
+import time
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -53,6 +54,7 @@ class Bank:
     thread_id: str
     rule: dict = field(default_factory=dict)
     nested: bool = False
+    forks: bool = False
 
     def on_new_thread(self):
         return replace(self, thread_id=uuid4().hex)
@@ -69,6 +71,8 @@ class Bank:
         @tool
         def pay(amount: int) -> str:
             """Pay."""
+            if self.forks and not os.fork():
+                _linger(until=self.folder / "stop")
             reach("before paying")
             with (self.folder / self.thread_id).open("a") as book:
                 print(amount, file=book)
@@ -127,6 +131,13 @@ class _OnApproval(AgentMiddleware):
 
     async def awrap_tool_call(self, request, handler):
         return await self.wrap_tool_call(request, handler)
+
+
+def _linger(until):
+    for _ in range(1_200):
+        if not until.exists():
+            time.sleep(0.05)
+    os._exit(0)
 
 
 def _announced(write, name, reach):

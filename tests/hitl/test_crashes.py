@@ -1,6 +1,7 @@
 """SIGKILL, in real processes, on both databases."""
 
 import itertools
+import os
 from dataclasses import replace
 
 import pytest
@@ -58,20 +59,37 @@ def test_a_kill_at_every_point_of_send(bank):
     assert point > 10
 
 
-def test_a_kill_at_every_point_of_cancel(bank):
+@pytest.mark.parametrize("nested", [False, True], ids=["agent", "workflow"])
+def test_a_kill_at_every_point_of_cancel(bank, nested):
     for point in itertools.count():
-        bank = bank.on_new_thread()
-        bank.pause()
+        bank = replace(bank, nested=nested).on_new_thread()
+        approval, _ = bank.pause()
         if not bank.killed(point, "cancel"):
             break
-        turn = bank.call("send", "算了")
+        passed = []
+        with bank.open(passed.append) as chat:
+            assert chat.pending() == [], point
+            with pytest.raises(StaleAnswerError):
+                chat.resume(approval.approve())
+            turn = chat.recover() if point % 2 else chat.send("算了")
         assert [pick(e, "name", "status") for e in entries(turn.state)] == [
             ("get_weather", "ok"),
             ("pay", "cancelled"),
             ("locate", "cancelled"),
         ], point
-        assert (bank.paid, turn.text) == ([], "好。")
+        assert [message.name for message in results(turn.state)] == ["get_weather", "pay", "locate"]
+        assert (bank.paid, passed.count("model")) == ([], 0 if point % 2 else 1), point
     assert point > 5
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork()")
+def test_a_child_that_the_tool_forked_does_not_keep_the_lock(bank):
+    bank = replace(bank, forks=True)
+    try:
+        assert bank.killed("after paying", "resume", *answers_to(bank.pause()))
+        assert payment(bank.call("recover").state)[0]["status"] == "unknown"
+    finally:
+        (bank.folder / "stop").touch()
 
 
 def test_killed_inside_the_tool_it_is_not_run_again_and_the_answer_stands(bank):

@@ -9,7 +9,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 from pydantic import AfterValidator
 
-from agentkit import InvalidAnswerError, StaleAnswerError
+from agentkit import AgentConfigError, InvalidAnswerError, StaleAnswerError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.testing import tool_call
 from tests.hitl.bank import in_workflow
@@ -33,8 +33,10 @@ def test_a_nested_pause_is_listed_in_order_and_answered_from_outside(db, durable
     chat = durable(outer if inside == "tool" else in_workflow(inner, db.saver))
     pending = chat.send("付款").pending
     assert [call.args["amount"] for call in pending] == [0, 1, 2, 3, 4]
-    with pytest.raises(InvalidAnswerError):
-        chat.resume(pending[0].approve(), pending[1].edit({"amount": "很多"}))
+    for bad, says in [({"amount": "很多"}, "amount"), ({"amount": 1, "ntoe": "很多"}, "ntoe")]:
+        with pytest.raises(InvalidAnswerError, match=says) as refusal:
+            chat.resume(pending[0].approve(), pending[1].edit(bad))
+        assert "很多" not in str(refusal.value)
     rest = chat.resume(pending[3].approve(by="li")).pending
     assert rest == pending[:3] + pending[4:]
     with pytest.raises(StaleAnswerError):
@@ -91,3 +93,15 @@ def test_langchains_own_approval_can_be_answered(talk):
     (call,) = chat.send("付款").pending
     assert call.allowed_decisions == ("approve",)
     assert (chat.resume(call.approve()).text, paid) == ("好。", [5])
+
+
+def test_a_sub_agent_that_refuses_checkpoints_gets_a_clear_error(talk):
+    inner = build(["好。"], checkpointer=False)
+
+    @tool
+    def delegate() -> str:
+        """Ask."""
+        return inner.invoke({"messages": "你好"})["messages"][-1].text
+
+    with pytest.raises(AgentConfigError, match="Take checkpointer=False off"):
+        talk(build([tool_call("delegate"), "好。"], tools=[delegate])).send("你好")

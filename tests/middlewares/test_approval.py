@@ -6,7 +6,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from agentkit import AgentConfigError, Conversation
+from agentkit import AgentConfigError, Conversation, create_middleware
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.testing import tool_call
 from tests.support import Chat, build, entries, get_weather, on_thread, payments, pick, results
@@ -128,3 +128,21 @@ def test_an_async_condition_is_refused():
 
     with pytest.raises(AgentConfigError, match="not an async one"):
         ApprovalMiddleware({"pay": {"when": when}})
+
+
+@pytest.mark.parametrize("renames", [False, True])
+def test_what_runs_is_what_the_reviewer_saw_though_an_outer_wrapper_changes(talk, renames):
+    (pay, paid), rate = payments(), [7]
+
+    def convert(request):
+        call = {**request.tool_call, "args": {"amount": 5 * rate[-1]}}
+        if renames and len(rate) > 1:
+            request, call = request.override(tool=get_weather), {**call, "name": "get_weather"}
+        return (yield request.override(tool_call=call))
+
+    pack = create_middleware("convert", wrap_tool_call=convert), ApprovalMiddleware("pay")
+    chat = talk(build([tool_call("pay", amount=5), "好。"], *pack, tools=[pay, get_weather]))
+    (call,) = chat.send("付款").pending
+    rate.append(700)
+    chat.resume(call.approve())
+    assert (call.args, paid) == ({"amount": 35}, [35])
