@@ -18,6 +18,7 @@ MAX_TEXT_CHARACTERS = 1_000
 MASKED = "***"
 # Shorter values are masked as arguments, but would match all over ordinary text.
 _MIN_SECRET_CHARACTERS = 3
+_MAX_FAILED_PARSES = 20  # each can read the whole text
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,11 @@ class Mask:
     def text(self, text: str, args: Any = None) -> str:
         """Bound a result or an error, less the masked values in it or in the call's `args`."""
         if self._keys:
-            secrets = set(self._secrets([args, _parsed(text)], hidden=False))
+            secrets = set(self._secrets([args, text], hidden=False))
             # Errors quote values with repr(), and LangChain's note on an edit as ASCII JSON.
-            forms = {
-                form
-                for secret in secrets
-                if len(secret) >= _MIN_SECRET_CHARACTERS
-                for form in (
-                    secret,
-                    *(quote(secret)[1:-1] for quote in (repr, json.dumps, to_json)),
-                )
-            }
+            forms = {secret for secret in secrets if len(secret) >= _MIN_SECRET_CHARACTERS}
+            for _ in range(2):  # JSON inside a content block is quoted twice
+                forms |= {quote(f)[1:-1] for f in forms for quote in (repr, json.dumps, to_json)}
             if forms:
                 longest_first = sorted(forms, key=len, reverse=True)
                 text = re.sub("|".join(map(re.escape, longest_first)), MASKED, text)
@@ -78,13 +73,21 @@ class Mask:
                 yield from self._secrets(part, hidden=hidden)
         elif hidden and not isinstance(value, bool | None):
             yield str(value)
+        elif isinstance(value, str):
+            yield from self._secrets(list(_json_in(value)), hidden=False)
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text.rpartition("Tool response:\n")[2])  # past the note on an edit
-    except (ValueError, RecursionError):
-        return None
+def _json_in(text: str) -> Iterator[Any]:
+    """The JSON objects in a text, such as one after "Error: " or after the note on an edit."""
+    end = failures = 0
+    for start in (found.start() for found in re.finditer(r'\{\s*"', text)):
+        if start >= end and failures < _MAX_FAILED_PARSES:
+            try:
+                value, end = json.JSONDecoder().raw_decode(text, start)
+            except (ValueError, RecursionError):
+                failures += 1
+            else:
+                yield value
 
 
 def tool_details(

@@ -11,6 +11,7 @@ from langchain.agents.middleware import (
     ModelRequest,
     ToolCallRequest,
 )
+from langchain.agents.structured_output import AutoStrategy, ToolStrategy
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
@@ -78,12 +79,19 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
 def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:
     if isinstance(declared, JustDeclared) and declared.refusal:
         raise HookMistakeError(declared.refusal)
-    taken = {tool_name(tool) for tool in request.tools}
+    taken = {tool_name(tool) for tool in request.tools} | _output_tool_names(request)
     for name in (definition["name"] for definition in declared if definition["name"] in taken):
         if isinstance(declared, JustDeclared):
             raise HookMistakeError(name_clash(name))
         logger.warning("%s The model is offered the backend tool alone.", name_clash(name))
     return [{"type": "function", "function": d} for d in declared if d["name"] not in taken]
+
+
+def _output_tool_names(request: ModelRequest[Any]) -> set[str]:
+    strategy = request.response_format
+    if isinstance(strategy, AutoStrategy):
+        strategy = ToolStrategy(strategy.schema)
+    return {s.name for s in strategy.schema_specs} if isinstance(strategy, ToolStrategy) else set()
 
 
 def client_definition(request: ToolCallRequest) -> Definition | None:

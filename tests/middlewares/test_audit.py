@@ -320,6 +320,29 @@ def test_masked_values_appear_nowhere_in_the_trail():
     assert "密码edited-4" in results(state)[0].text
 
 
+SECRET_JSON = json.dumps({"token": 'tok"-密码'})
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        f"Error: {SECRET_JSON} {{",
+        f'{{"a": {{"b" {SECRET_JSON}',
+        [{"type": "text", "text": SECRET_JSON}],
+    ],
+)
+def test_masked_keys_are_found_in_json_anywhere_in_a_result(result):
+    @tool
+    def login() -> object:
+        """Log in."""
+        return result
+
+    agent = build([tool_call("login"), "好。"], AuditMiddleware(mask=["token"]), tools=[login])
+    shown = entries(invoke(agent))[0]["result"]
+    assert "***" in shown
+    assert "tok" not in shown.replace("token", "")
+
+
 def test_a_long_result_is_cut_in_the_trail_only():
     call = tool_call("get_weather", city="长" * 5_000)
     state = invoke(build([call, "好。"], AuditMiddleware(), tools=[get_weather]))

@@ -259,3 +259,17 @@ def test_a_client_tool_can_need_approval_in_either_order(talk, order):
 def test_client_tools_with_no_middleware_for_them_are_refused():
     with pytest.raises(AgentConfigError, match="Add ClientToolMiddleware"):
         Conversation(build(["好。"]), "t").send("你好", [LOCATE])
+
+
+def test_arguments_may_have_any_name(talk):
+    args = {"func": 1, "self": 2, "config": 3, "run_manager": 4}
+    call = {"name": "locate", "args": args, "id": "1"}
+    chat = talk(build([call], ClientToolMiddleware()))
+    assert chat.send("我在哪？", [LOCATE]).pending[0].args == args
+
+
+def test_a_client_tool_cannot_take_the_name_of_the_structured_response(talk):
+    schema = {"title": "locate", "type": "object", "properties": {}}
+    chat = talk(build(["好。"], ClientToolMiddleware(), response_format=schema))
+    with pytest.raises(AgentConfigError, match="Rename the client tool"):
+        chat.send("我在哪？", [LOCATE])
