@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.support import Server, body, user
+from tests.server.support import Server, body, cancelled, post, user
 from tests.support import missing
 
 
@@ -74,6 +74,26 @@ def test_a_double_click_and_a_second_tab_send_once(page):
         expect_one_email(tab, "approve by you", "邮件已发出。")
 
 
+def test_a_blank_message_a_change_of_thread_and_a_warning(page, server):
+    pause(page)
+    paused, thread_id = page.url, page.url.partition("#")[2]
+    page.get_by_label("Message").fill("  ")
+    button(page, "Send").click()
+    expect(button(page, "Approve")).to_be_enabled()
+
+    page.evaluate("location.hash = 'another'")
+    expect(page.locator(".user")).to_have_count(0)
+    page.go_back()
+    expect(button(page, "Approve")).to_be_enabled()
+    assert page.url == paused
+
+    with server.client() as elsewhere:
+        (asked,) = post(elsewhere, body(threadId=thread_id)).outcome["interrupts"]
+        post(elsewhere, body(threadId=thread_id, resume=[cancelled(asked)]))
+    button(page, "Approve").click()
+    expect(page.get_by_role("status")).to_contain_text("its answer was skipped")
+
+
 def test_an_edit_after_a_reload(page):
     pause(page)
     before = page.locator("#messages").inner_text()
@@ -81,7 +101,11 @@ def test_an_edit_after_a_reload(page):
     arguments = page.get_by_label("Arguments")
     edited = {**json.loads(arguments.input_value()), "subject": "改过的标题"}
     assert page.locator("#messages").inner_text() == before
-    for wrong, complaint in (("{", "not JSON"), ("{}", "Field required")):
+    for wrong, complaint in (
+        ("{", "not a JSON object"),
+        ("{}", "Field required"),
+        ("null", "not a JSON object"),
+    ):
         arguments.fill(wrong)
         button(page, "Approve").click()
         expect(page.get_by_role("status")).to_contain_text(complaint)

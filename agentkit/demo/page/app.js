@@ -2,6 +2,7 @@
 const $ = (selector) => document.querySelector(selector);
 const threadId = location.hash.slice(1) || crypto.randomUUID();
 history.replaceState(null, "", `#${threadId}`);
+addEventListener("hashchange", () => location.reload());
 
 const takes = (name) => ({ type: "object", properties: { [name]: { type: "string" } }, required: [name] });
 const browserTools = {
@@ -44,7 +45,7 @@ async function* post(news) {
   }
 }
 
-async function run(news = {}) {
+async function run(news = {}, warnings = []) {
   setBusy(true, "Working…");
   const bubbles = {};
   let ending = { message: "The connection was lost. Reload to go on." };
@@ -56,20 +57,21 @@ async function run(news = {}) {
       if (event.delta) bubbles[id].append(event.delta);
       if (event.type === "MESSAGES_SNAPSHOT") showMessages((transcript = event.messages));
       if (event.type === "STATE_SNAPSHOT") showAudit(event.snapshot.audit ?? []);
+      if (event.type === "CUSTOM" && event.name === "warning") warnings.push(event.value);
       if (event.type === "RUN_FINISHED" || event.type === "RUN_ERROR") ending = event;
       $("#scroller").scrollTop = $("#scroller").scrollHeight;
     }
   } catch (error) {
     ending = { message: `The request failed: ${error.message}` };
   }
-  if (ending.code === "thread_busy") return setTimeout(run, 1000, news); // repeating is safe
+  if (ending.code === "thread_busy") return setTimeout(run, 1000, news, warnings); // repeating is safe
   if (ending.outcome) {
     const interrupts = ending.outcome.interrupts ?? [];
     const messages = runBrowserTools(interrupts);
-    if (messages.length) return run({ messages });
+    if (messages.length) return run({ messages }, warnings);
     $("#approvals").replaceChildren(...interrupts.map(approvalCard));
   }
-  setBusy(false, ending.message ?? "");
+  setBusy(false, [...warnings, ending.message ?? ""].join(" ").trim());
 }
 
 function runBrowserTools(interrupts) {
@@ -96,9 +98,11 @@ function approvalCard({ id: interruptId, message, metadata }) {
   card.args.value = JSON.stringify(metadata.args, null, 2);
   card.approve.onclick = () => {
     try {
-      answer({ approved: true, editedArgs: JSON.parse(card.args.value) });
+      const editedArgs = JSON.parse(card.args.value);
+      if (editedArgs === null) throw new Error("null would approve the original ones");
+      answer({ approved: true, editedArgs });
     } catch (error) {
-      $("#status").textContent = `The arguments are not JSON: ${error.message}`;
+      $("#status").textContent = `The arguments are not a JSON object: ${error.message}`;
     }
   };
   card.onsubmit = (event) => (event.preventDefault(), answer({ approved: false, reason: card.reason.value }));
@@ -136,6 +140,7 @@ $("#composer").onsubmit = (event) => {
   event.preventDefault();
   const content = event.target.text.value;
   event.target.text.value = "";
+  if (!content.trim()) return; // it would cancel the pause and say nothing
   add($("#messages"), "p", content, "user");
   run({ messages: [{ id: crypto.randomUUID(), role: "user", content }], resume: cancelAll() });
 };
