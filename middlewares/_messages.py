@@ -14,9 +14,12 @@ from langchain_core.messages import (
     ToolMessage,
     convert_to_messages,
 )
-from langgraph.types import Command
+from langgraph.types import Command, Overwrite
 
 from ._steps import ToolResult
+
+# In the response_metadata of an error that the pack wrote, such as a browser tool's.
+OWN_WORDS_KEY = "agentkit_written"
 
 
 def latest_calls(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:
@@ -62,11 +65,17 @@ def with_call_ids(response: ModelResponse[Any]) -> ModelResponse[Any]:
 
 
 def error_message(call: ToolCall, text: str) -> ToolMessage:
-    return ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status="error")
+    message = ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status="error")
+    message.response_metadata[OWN_WORDS_KEY] = True
+    return message
 
 
 def message_in(result: Any, call_id: str | None) -> ToolMessage | None:
     """The message that answers a call, in any shape of result that a tool can return."""
+    if isinstance(result, dict) and "__overwrite__" in result:
+        result = Overwrite(result["__overwrite__"])
+    if isinstance(result, Overwrite):  # a whole history, where an older call may have the same id
+        result = result.value[::-1] if isinstance(result.value, list) else result.value
     if isinstance(result, dict) and "tool_call_id" in result:
         (result,) = convert_to_messages([result])
     if isinstance(result, ToolMessage):

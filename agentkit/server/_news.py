@@ -10,7 +10,9 @@ from langchain_core.messages import AIMessage, HumanMessage
 from agentkit.hitl import Answer, PendingCall
 from agentkit.hitl._view import Question
 from agentkit.middlewares._errors import AgentKitError, InvalidAnswerError
+from agentkit.middlewares._json_schema import mismatches
 from agentkit.middlewares._text import shorten
+from agentkit.server._batched_approval import batched_answer_schema
 from agentkit.server._transcript import Transcript
 
 
@@ -68,6 +70,11 @@ def _read_resume(
 
 
 def _answer(call: PendingCall, payload: Any, reviewer: str) -> Answer:
+    if (schema := batched_answer_schema(call.value)) and (problems := mismatches(schema, payload)):
+        raise InvalidAnswerError(
+            'A batched approval takes {"decisions": [{"type": "approve"}, ...]}, with one decision '
+            f"for each action: {'; '.join(problems)}."
+        )
     if call.kind != "approval":
         return call.answer(payload) if call.kind == "interrupt" else call.result(payload)
     if not isinstance(payload, dict) or not isinstance(payload.get("approved"), bool):
@@ -93,10 +100,14 @@ def _read_results(news: News, messages: list[Any], transcript: Transcript) -> No
     for message in messages:
         if isinstance(message, ui.AssistantMessage):
             ids = {call.id for call in message.tool_calls or ()}
-            forgotten = forgotten - ids if message.id in replies else forgotten | ids
+            if message.id in replies:
+                forgotten -= ids
+            else:
+                forgotten |= ids
         elif (
             isinstance(message, ui.ToolMessage)
-            and message.tool_call_id in waiting.keys() - forgotten
+            and message.tool_call_id in waiting
+            and message.tool_call_id not in forgotten
         ):
             call = waiting.pop(message.tool_call_id)
             text = _text_of(message.content, news)

@@ -22,6 +22,8 @@ from agentkit.middlewares._steps import Steps, Wait
 from agentkit.middlewares._text import describe, plain
 from agentkit.server._live_events import LiveEvents
 from agentkit.server._news import InterruptOpenError, News, read_news
+from agentkit.server._receipts import Receipts
+from agentkit.server._tool_watch import ToolWatch
 from agentkit.server._transcript import Transcript
 
 logger = logging.getLogger("agentkit")
@@ -54,6 +56,9 @@ class Run:
 
     async def events(self, *, is_async: bool) -> AsyncIterator[str]:
         self._emit(ui.RunStartedEvent(**self._ids, protocol_version=ui.PROTOCOL_VERSION))
+        tools = ToolWatch(self._turns.agent)
+        if is_async:
+            self._turns.agent = self._turns.agent.with_config(callbacks=[tools])
         task = start_task(self._work(is_async))
         try:
             while True:
@@ -66,7 +71,7 @@ class Run:
                 yield text
         finally:
             # A reload must not turn a payment in progress into an unknown outcome.
-            if self._turns.stop_after_step() and is_async:
+            if self._turns.stop_after_step() and is_async and tools.allow_cancel():
                 task.cancel()
 
     async def _work(self, is_async: bool) -> None:
@@ -93,7 +98,8 @@ class Run:
     def _steps(self) -> Steps[list[ui.BaseEvent]]:
         turns = self._turns
         transcript = self._transcript((yield from turns.hold()))
-        read = partial(read_news, self._request, transcript, self._reviewer, turns.records.received)
+        repeated = Receipts(turns.records, transcript.view).repeated
+        read = partial(read_news, self._request, transcript, self._reviewer, repeated)
         news: News = yield Wait(read)
         for warning in news.warnings[:_MAX_WARNINGS]:
             logger.warning("%s", warning)
@@ -120,11 +126,14 @@ class Run:
             given: dict[str, Any] = {"messages": news.messages}
             if "client_tools" in turns.agent.channels:
                 given["client_tools"] = turns.client_tools
+            if view.top.snapshot.tasks:  # first, as it moves the checkpoint that receipts name
+                view = yield from turns.end(view)
+            receipts = Receipts(turns.records, view)
+            yield Wait(partial(receipts.write, [str(m.id) for m in news.messages]))
             view = yield from turns.start(view, given)
-            yield Wait(partial(turns.records.receive, [str(m.id) for m in news.messages]))
         elif news.abandons:
             view = yield from turns.end(view)
-        elif not news.answers:
+        elif not news.answers and not _failed_beside_a_question(view):
             view = yield from turns.go_on(view)
         return view
 
@@ -157,3 +166,8 @@ class Run:
     def _emit(self, *events: ui.BaseEvent) -> None:
         for event in events:
             self._loop.call_soon_threadsafe(self._outbox.put_nowait, EventEncoder().encode(event))
+
+
+def _failed_beside_a_question(view: ThreadView) -> bool:
+    """A RUN_ERROR cannot list what is pending, so the next try waits for the answer's run."""
+    return bool(view.pending) and any(task.error is not None for task in view.top.open_tasks)

@@ -9,8 +9,9 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCa
 
 from agentkit.hitl._view import Question, ThreadView
 from agentkit.middlewares._call_record import OUTCOME_KEY
-from agentkit.middlewares._messages import every_call
+from agentkit.middlewares._messages import OWN_WORDS_KEY, every_call
 from agentkit.middlewares._text import plain, to_json
+from agentkit.server._batched_approval import batched_answer_schema
 
 # ModelRetryMiddleware puts the exception in a reply that starts like this.
 _FAILED_MODEL_CALL = re.compile(r"Model call failed after \d+ attempts? with ")
@@ -80,12 +81,16 @@ class Transcript:
     def messages(self) -> Iterator[Any]:
         # After an edit, the browser must run what the reviewer approved.
         asked = {self.call_id_of.get(call.id): call.args for call in self.view.pending}
+        # A page runs the calls that have no result and no interrupt, so it sees none too early.
+        early = {key for key, call in self.open_calls if call["name"] in self._client_tools}
+        early -= asked.keys()
         for position, message in enumerate(self.stored):
             message_id = message.id or f"message-{position}"
             if isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
                 yield ui.UserMessage(id=message_id, content=message.text)
             elif isinstance(message, AIMessage):
                 calls = [self._call(call, asked) for call in message.tool_calls]
+                calls = [call for call in calls if call.id not in early]
                 text = self.text_of(message)
                 yield ui.AssistantMessage(id=message_id, content=text, tool_calls=calls or None)
             elif isinstance(message, ToolMessage) and (call_id := self._answers.get(id(message))):
@@ -105,11 +110,8 @@ class Transcript:
         text = str(message.text)
         if self._expose_errors:
             return text
-        if isinstance(message, ToolMessage) and message.status == "error":
-            status = message.response_metadata.get(OUTCOME_KEY, {}).get("status", "error")
-            by_reviewer = message.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
-            if status == "error" and not by_reviewer and message.name not in self._client_tools:
-                return "The tool failed."
+        if isinstance(message, ToolMessage) and _may_quote_an_exception(message):
+            return "The tool failed."
         return "The model call failed." if _FAILED_MODEL_CALL.match(text) else text
 
     def outcome(self) -> ui.RunFinishedSuccessOutcome | ui.RunFinishedInterruptOutcome:
@@ -126,7 +128,9 @@ class Transcript:
                 id=call.id,
                 reason="input_required",
                 message=call.value if isinstance(call.value, str) else None,
-                response_schema=schema if isinstance(schema, dict) else None,
+                response_schema=schema
+                if isinstance(schema, dict)
+                else batched_answer_schema(call.value),
                 metadata={"value": plain(call.value)},
             )
         details = {"name": call.name, "args": plain(call.args)}
@@ -141,6 +145,15 @@ class Transcript:
             expires_at=call.expires_at.isoformat() if call.expires_at else None,
             metadata={**details, "allowedDecisions": list(call.allowed_decisions)},
         )
+
+
+def _may_quote_an_exception(message: ToolMessage) -> bool:
+    by_reviewer = message.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
+    if message.status != "error" or by_reviewer:
+        return False
+    if outcome := message.response_metadata.get(OUTCOME_KEY):
+        return bool(outcome.get("status", "error") == "error")
+    return OWN_WORDS_KEY not in message.response_metadata
 
 
 def _same(call: ToolCall, call_id: str | None, name: str) -> bool:

@@ -162,6 +162,27 @@ def test_a_disconnect_lets_an_approved_tool_finish_and_the_thread_says_it_is_bus
     assert (paid, [message["content"] for message in messages[2:]]) == ([5], ["已付", "好。"])
 
 
+def test_a_reload_does_not_run_a_sync_tool_beside_itself():
+    go_on, tries = threading.Event(), []
+
+    @tool
+    def slow() -> str:
+        """Be slow the first time."""
+        tries.append(1)
+        if len(tries) == 1:
+            go_on.wait(60)
+        return "好了"
+
+    with in_this_process(build([tool_call("slow"), "好。"], tools=[slow])) as client:
+        with client.stream("POST", "/agent", json=no_tools(user("你好"))):
+            eventually(lambda: tries)
+        meanwhile = post(client, no_tools())
+        go_on.set()
+        assert meanwhile[-1].get("code") == "thread_busy"
+        assert eventually(lambda: post(client, no_tools()).text) == "好。"
+    assert tries == [1]
+
+
 def test_events_arrive_as_the_run_goes_and_a_disconnect_releases_the_thread():
     tries = []
 

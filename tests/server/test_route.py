@@ -1,12 +1,10 @@
 import json
 import time
 from datetime import timedelta
-from functools import partial
 
 import pytest
-from fastapi import FastAPI
-from fastapi.testclient import TestClient
 from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
     ModelRetryMiddleware,
     SummarizationMiddleware,
     ToolRetryMiddleware,
@@ -15,39 +13,16 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 
-from agentkit import AgentConfigError, Conversation, create_middleware
-from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
-from agentkit.server import agui_router
+from agentkit import AgentConfigError, create_middleware
+from agentkit.middlewares import (
+    ClientToolMiddleware,
+    PIIRedactionMiddleware,
+)
 from agentkit.testing import ScriptedModel, tool_call
 from tests.hitl.bank import in_workflow
+from tests.server.site import LOCATE, PAY, WEATHER, Site, explode, serve
 from tests.server.support import body, cancelled, post, resolved, result, user
-from tests.support import build, entries, get_weather, payments, pick
-
-PAY, LOCATE = tool_call("pay", amount=5, call_id="p"), tool_call("locate", call_id="l")
-WEATHER = tool_call("get_weather", city="北京", call_id="w")
-
-
-def serve(agent, **options):
-    app = FastAPI()
-    app.include_router(agui_router(agent, identify=lambda r: r.headers.get("x-user"), **options))
-    return TestClient(app)
-
-
-class Site:
-    def __init__(self, replies, *middleware, rules="pay", tools=(), **options):
-        pay, self.paid = payments()
-        self.model = ScriptedModel(replies)
-        pack = AuditMiddleware(), *middleware, ApprovalMiddleware(rules), ClientToolMiddleware()
-        self.agent = build(self.model, *pack, tools=[pay, get_weather, *tools])
-        self.client = serve(self.agent, **options)
-        self.post = partial(post, self.client)
-
-    def pause(self):
-        return self.post(body(user("付款"))).outcome["interrupts"]
-
-    @property
-    def state(self):
-        return Conversation(self.agent, "li/t").recover().state
+from tests.support import build, entries, pick
 
 
 def test_text_and_calls_stream_in_pieces():
@@ -235,6 +210,61 @@ def test_models_that_middleware_calls_are_not_the_answer_and_old_requests_stay_o
     assert len(site.model.prompts) == 2
 
 
+def test_a_result_for_a_forgotten_call_does_not_answer_a_new_one_with_its_id():
+    site = Site([LOCATE, "好。"])
+    asking, calling = site.post(body(user("定位"))).messages
+    old = {**calling, "id": "summarized away"}, result("l", "北京")
+    assert site.post(body(*old)).outcome["pendingToolCallIds"] == ["l"]
+    site.post(body(*old, asking, calling, result("l", "上海")))
+    assert site.model.prompts[-1][-1].text == "上海"
+
+
+def test_a_browser_tools_error_is_still_shown_once_the_page_has_removed_the_tool():
+    site = Site([LOCATE, "好。"])
+    site.post(body(user("定位")))
+    events = site.post(body(result("l", "", error="无权限"), tools=[]))
+    assert events.messages[2]["error"] == "Error: 无权限"
+
+
+def test_the_snapshot_has_the_real_values_that_the_model_never_saw():
+    site = Site([lambda prompt: prompt[-1].text], PIIRedactionMiddleware())
+    events = site.post(body(user("打给13800138000")))
+    assert "13800138000" not in site.model.prompts[0][-1].text + events.text
+    assert [message["content"] for message in events.messages] == ["打给13800138000"] * 2
+
+
+def batched(replies):
+    review = {"pay": {"allowed_decisions": ["approve", "edit", "respond"]}, "locate": True}
+    return Site(replies, HumanInTheLoopMiddleware(review), rules="get_weather")
+
+
+def test_batched_approval_takes_only_decisions_that_langchain_can_use():
+    site = batched([PAY, "好。"])
+    (asked,) = site.pause()
+    edit = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount": 3}}}
+    for payload in (
+        {"approved": True},
+        {"decisions": []},
+        {"decisions": [edit, edit]},
+        {"decisions": [{"type": "reject"}]},
+        {"decisions": [{"type": "respond"}]},
+        {"decisions": [{"type": "edit"}]},
+        {"decisions": [{**edit, "edited_action": {"name": "get_weather", "args": {}}}]},
+    ):
+        assert site.post(body(resume=[resolved(asked, **payload)]))[-1]["code"] == "invalid_answer"
+    assert site.post(body()).outcome["interrupts"] == [asked]
+    assert site.post(body(resume=[resolved(asked, decisions=[edit])])).text == "好。"
+    assert site.paid == [3]
+
+
+def test_the_snapshot_holds_back_a_browser_call_until_it_is_the_pages_turn():
+    site = batched([LOCATE, "好。"])
+    paused = site.post(body(user("定位")))
+    assert "toolCalls" not in paused.messages[-1]
+    approval = resolved(paused.outcome["interrupts"][0], decisions=[{"type": "approve"}])
+    assert site.post(body(resume=[approval])).messages[-1]["toolCalls"][0]["id"] == "l"
+
+
 def test_identity_scopes_threads():
     site = Site([PAY, "好。"])
     (asked,) = site.post(body(user("付款"), threadId="b/c"), "a").outcome["interrupts"]
@@ -260,12 +290,6 @@ def test_the_context_comes_from_the_request():
         Site(["好。"], say, context=context).post(body(user("你好")), "pro").messages[-1]["content"]
         == "pro"
     )
-
-
-@tool
-def explode() -> str:
-    """Fail."""
-    raise RuntimeError("secret detail")
 
 
 @pytest.mark.parametrize("asks", [False, True])
