@@ -148,6 +148,14 @@ def _relay(hook: Steps[Any], culprit: str) -> Steps[Any]:
             raise HookMistakeError(f"{culprit} yielded {type(step).__name__}. Yield the request.")
         try:
             outcome = yield step if is_request else Wait(step)
-            advance, response = hook.send, outcome if is_request else response
+            advance = hook.send
         except BaseException as error:
-            advance, outcome, response = hook.throw, error, None
+            advance, outcome = hook.throw, error
+        if is_request:
+            response = None if isinstance(outcome, BaseException) else outcome
+        elif inspect.iscoroutine(outcome):
+            outcome.close()
+            raise HookMistakeError(
+                f"{culprit} yielded an async function, which invoke could not run. Yield a plain "
+                "one, or subclass AgentMiddleware to use `await`."
+            )

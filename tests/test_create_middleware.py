@@ -1,4 +1,6 @@
+import asyncio
 import threading
+from contextlib import suppress
 
 import pytest
 from langchain_core.messages import AIMessage, ToolMessage
@@ -75,6 +77,31 @@ def test_blocking_work_stays_off_the_event_loop():
     assert Chat("ainvoke", build(["好。"], mine), "t").send("你好").text == "好。"
     assert len(threads) == 2
     assert threading.current_thread() not in threads
+
+
+def test_the_last_response_stands_when_blocking_work_fails(talk):
+    def logs(request):
+        yield request
+        with suppress(ZeroDivisionError):
+            yield lambda: 1 / 0
+
+    agent = build(["好。"], create_middleware("m", wrap_model_call=logs))
+    assert talk(agent).send("你好").text == "好。"
+
+
+async def notify():
+    pass
+
+
+@pytest.mark.parametrize("work", [notify, lambda: asyncio.sleep(0)])
+def test_async_work_is_refused_even_by_a_hook_that_catches_errors(talk, work):
+    def hook(request):
+        with suppress(Exception):
+            yield work
+        yield request
+
+    with pytest.raises(AgentConfigError, match=r"m.wrap_model_call yielded an async function"):
+        talk(build(["好。"], create_middleware("m", wrap_model_call=hook))).send("你好")
 
 
 def test_only_the_hooks_given_become_graph_steps():

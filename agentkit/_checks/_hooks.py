@@ -81,7 +81,9 @@ class _CheckedCall:
         self._middleware, self._rules, self._hook, self._subject = middleware, rules, hook, subject
         self._state: Mapping[str, Any] = subject if hook in NODE_HOOKS else subject.state
         self._before = dict(self._state)
-        self._inner: Any = _ABSENT
+        # Of the handler's result, as it was before the hook could edit it.
+        self._inner_keys: set[str] = set()
+        self._owes_message = True
         self._escaping: Exception | None = None
 
     def around_handler(self, request: Any) -> Steps[Any]:
@@ -90,7 +92,7 @@ class _CheckedCall:
         assigned = self._assigned()
         self._mark(aside=False)
         try:
-            self._inner = yield request
+            inner = yield request
         except (GraphInterrupt, HookMistakeError) as error:
             self._escaping = error
             raise
@@ -99,7 +101,10 @@ class _CheckedCall:
             # What the tool did to the state is not this hook's doing.
             for key in self._assigned() - assigned:
                 self._before[key] = self._state.get(key, _ABSENT)
-        return self._inner
+        self._inner_keys = set(_update_in(inner))
+        if self._hook == "wrap_tool_call":
+            self._owes_message = message_in(inner, self._subject.tool_call["id"]) is not None
+        return inner
 
     def around_hook(self) -> Steps[Any]:
         self._mark(aside=True)
@@ -146,7 +151,7 @@ class _CheckedCall:
                 f"{_how_to_return(self._hook, key)} instead{declare}."
             )
         # A key that the tool wrote is not this hook's doing either.
-        for key in sorted(update.keys() - known - _update_in(self._inner).keys(), key=str):
+        for key in sorted(update.keys() - known - self._inner_keys, key=str):
             hints = [f" Did you mean {near!r}?" for near in get_close_matches(str(key), known, 1)]
             self._fail(
                 f"returned the key {key!r}, which no state schema declares, so it would be lost."
@@ -166,7 +171,7 @@ class _CheckedCall:
                 "create_middleware()."
             )
         obeyed = self._hook == "wrap_model_call" and self._rules.model_can_jump
-        if not obeyed and "jump_to" not in _update_in(self._inner):
+        if not obeyed and "jump_to" not in self._inner_keys:
             self._fail(
                 f"returned jump_to={target!r}, which would be ignored. Jump from before_model or "
                 "after_model, with can_jump_to."
@@ -174,9 +179,8 @@ class _CheckedCall:
 
     def _check_message(self, result: Any) -> None:
         call_id = self._subject.tool_call["id"]
-        if result is self._inner or getattr(result, "graph", None) or message_in(result, call_id):
-            return
-        if self._inner is _ABSENT or message_in(self._inner, call_id):
+        leaves_the_graph = getattr(result, "graph", None)
+        if self._owes_message and not leaves_the_graph and not message_in(result, call_id):
             self._fail(
                 f"returned no ToolMessage for the call to {self._subject.tool_call['name']!r}, so "
                 "the model would never get a result. Return the handler's result, or carry it "

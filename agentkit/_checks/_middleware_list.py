@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 
+from agentkit._checks._typos import is_typo
 from agentkit._intercept import Middleware, has_hook
 from agentkit.middlewares import (
     ApprovalMiddleware,
@@ -16,7 +17,7 @@ from agentkit.middlewares import (
 from agentkit.middlewares._errors import AgentConfigError
 from agentkit.middlewares._graphs import Graph, backend_tools
 
-_NEAR_MISS, _WORTH_SUGGESTING = 0.85, 0.6
+_WORTH_SUGGESTING = 0.6
 
 
 def check_names(middleware: Sequence[Middleware]) -> None:
@@ -54,17 +55,22 @@ def check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
         named = _tools_named_by(each)
         for name in (name for name in named if name not in known):
             # A tool that has a rule of its own is not what was meant.
-            likeness, meant = max(
-                ((_likeness(name, tool), tool) for tool in known if tool not in named),
-                default=(0.0, ""),
-            )
-            if more_may_arrive and likeness < _NEAR_MISS:
+            others = [tool for tool in known if tool not in named]
+            typos = [tool for tool in others if is_typo(name, tool)]
+            if more_may_arrive and not typos:
                 continue
+            likeness, meant = max(
+                ((_likeness(name, tool), tool) for tool in typos or others), default=(0.0, "")
+            )
+            way_out = (
+                f" If {name!r} is a tool that arrives at run time, name it less like {meant!r}, "
+                "or pass strict=False."
+            )
             hint = f" Did you mean {meant!r}?" if likeness >= _WORTH_SUGGESTING else ""
             raise AgentConfigError(
                 f"{each.name} has a rule for {name!r}, but the agent has no such tool, so the rule "
                 f"would never apply.{hint} Correct the name or add the tool; the agent's tools are "
-                f"{sorted(known)}."
+                f"{sorted(known)}.{way_out if more_may_arrive else ''}"
             )
 
 

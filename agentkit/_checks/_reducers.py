@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from types import UnionType
 from typing import (
     Annotated,
     Any,
@@ -25,6 +26,8 @@ from agentkit.middlewares._graphs import Graph
 class Declaration(NamedTuple):
     where: str
     extras: tuple[Any, ...]
+    all_extras: tuple[Any, ...]
+    """Also those that LangGraph does not look for, inside a union or ReadOnly."""
 
     @property
     def merges(self) -> bool:
@@ -42,7 +45,8 @@ def declarations(
         for each in _lineage(schema):
             for key, hint in get_type_hints(each, include_extras=True).items():
                 where = f"{each.__name__} (the state_schema of {owner})"
-                declared.setdefault(key, []).append(Declaration(where, _extras(hint)))
+                declaration = Declaration(where, _extras(hint), tuple(_all_extras(hint)))
+                declared.setdefault(key, []).append(declaration)
     return declared
 
 
@@ -58,6 +62,15 @@ def _extras(hint: Any) -> tuple[Any, ...]:
     if get_origin(hint) in (Required, NotRequired):
         (hint,) = get_args(hint)
     return get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+
+
+def _all_extras(hint: Any) -> Iterator[Any]:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        yield from (*_all_extras(parts[0]), *parts[1:])
+    elif origin is UnionType or not isinstance(origin, type):  # but not the items of a list
+        for part in parts:
+            yield from _all_extras(part)
 
 
 def _is_channel(extra: object) -> bool:
@@ -84,6 +97,12 @@ def check_reducers(declared: Mapping[str, list[Declaration]]) -> None:
             raise AgentConfigError(
                 f"{lost}: in {final.where} it is not the last item of Annotated[...], and "
                 f"LangGraph looks only there. Write Annotated[type, marker, {name}]."
+            )
+        if any(_is_reducer(extra) or _is_channel(extra) for extra in final.all_extras):
+            raise AgentConfigError(
+                f"{lost}: in {final.where} its Annotated[...] is inside another type, and "
+                "LangGraph looks only at the outermost. Write Annotated[type | None, reducer], "
+                "with nothing around it but NotRequired[...]."
             )
         if first := next((each for each in earlier if each.merges), None):
             raise AgentConfigError(

@@ -9,7 +9,9 @@ from langchain_core.messages import AIMessage, ToolCall
 from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 
+from agentkit._intercept import HOOKS
 from agentkit.hitl import Turn
+from agentkit.middlewares._errors import AgentConfigError
 from agentkit.middlewares._text import printable
 from agentkit.testing._hook_recorder import HookRecorder
 
@@ -25,6 +27,8 @@ def assert_hook_order(
         ```
     """
     __tracebackhide__ = True
+    if only is not None and only not in HOOKS:
+        raise AgentConfigError(f"`only` takes one of {', '.join(HOOKS)}, not {only!r}.")
     events = [e for e in recorder.events if only in (None, e.rpartition(".")[2].partition(":")[0])]
     if events != list(expected):
         raise _difference("The hooks ran in another order", expected, events)
@@ -59,6 +63,8 @@ def assert_state_merges(
     """
     __tracebackhide__ = True
     graph: Any = StateGraph(state_schema)
+    if lost := sorted({key for update in updates for key in update} - graph.channels.keys()):
+        raise AssertionError(f"{state_schema.__name__} does not declare {lost}, so they are lost.")
     for position, update in enumerate(updates):
         node = f"writer {position:06}"  # LangGraph applies writes in the order of these names
         graph.add_node(node, lambda _, update=update: dict(update)).add_edge(START, node)

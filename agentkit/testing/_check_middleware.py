@@ -1,7 +1,9 @@
 """Put a middleware through the situations that break middleware."""
 
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware
@@ -13,18 +15,21 @@ from agentkit.middlewares._errors import AgentConfigError
 from agentkit.middlewares._messages import every_call
 from agentkit.middlewares._text import describe, printable
 from agentkit.testing._check_rig import Factory, Rig, ToolFailure
+from agentkit.testing._check_twins import difference
 
 NewRig = Callable[..., Rig]
 
 
-def check_middleware(factory: Factory, *, context: Any = None) -> None:
+def check_middleware(factory: Factory, *, context: Any = None, answer: Any = "yes") -> None:
     """Run a middleware through eight situations in real agents, and say which of them broke.
 
-    The agent has one tool, `lookup(topic)`. Approvals are granted. Refusing a call is no fault.
+    The agent has one tool, `lookup(topic)`. Approvals are granted. Refusing a call is no fault,
+    but a warning names the checks in which the tool never ran.
 
     Args:
         factory: Makes a new middleware, or a list of them, each time it is called.
         context: The runtime context, if the middleware needs one.
+        answer: What the middleware's own `interrupt()` calls return.
 
     Raises:
         AssertionError: With a line for each situation that broke.
@@ -41,17 +46,32 @@ def check_middleware(factory: Factory, *, context: Any = None) -> None:
             "check_middleware needs to make new copies: pass the class, or `lambda: Mine(...)`."
         )
     broken: dict[str, Exception] = {}
+    unreached = []
+
+    def new_rig(made: list[Rig], **options: Any) -> Rig:
+        made.append(Rig(factory, context, answer, **options))
+        return made[-1]
+
     for name, (check, modes) in _CHECKS.items():
+        rigs: list[Rig] = []
         for mode in modes:
             try:
-                check(lambda **options: Rig(factory, context, **options), mode)
+                check(partial(new_rig, rigs), mode)
             except Exception as error:
                 broken[name if len(modes) == 1 else f"{name} ({mode})"] = error
                 break
+        if not any(rig.looked_up for rig in rigs):
+            unreached.append(name)
     if broken:
         lines = [f"- {name}: {_reason(error)}" for name, error in broken.items()]
         report = "\n".join([f"{len(broken)} of {len(_CHECKS)} checks broke:", *lines])
         raise AssertionError(printable(report)) from next(iter(broken.values()))
+    if unreached:
+        warnings.warn(
+            f"The tool never ran in: {', '.join(unreached)}. Those checks prove little until the "
+            "middleware lets `lookup` through; pass it a `context` or an `answer` that does.",
+            stacklevel=2,
+        )
 
 
 class _Broke(Exception):
@@ -75,21 +95,18 @@ def _results(turn: Turn) -> dict[str, ToolMessage]:
 
 
 def _one_call(new_rig: NewRig, mode: str) -> None:
-    turn = new_rig().send(mode, "Look up [apples]")
-    _results(turn)
-    if mode == "invoke":
-        return
+    def observe(mode: str) -> dict[str, Any]:
+        rig = new_rig()
+        _results(rig.send(mode, "Look up [apples]"))
+        return rig.observed()
+
+    seen = observe(mode)
     try:
-        expected = _outline(new_rig().send("invoke", "Look up [apples]"))
+        found = mode != "invoke" and difference(observe, seen, mode)
     except Exception:
         return  # reported under "sync"
-    if _outline(turn) != expected:
-        raise _Broke(f"the run gave {_outline(turn)}, but under invoke it gave {expected}")
-
-
-def _outline(turn: Turn) -> list[str]:
-    messages = turn.state["messages"]
-    return [f"{m.type}{' error' * (getattr(m, 'status', '') == 'error')}" for m in messages]
+    if found:
+        raise _Broke(found)
 
 
 def _parallel_calls(new_rig: NewRig, mode: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import operator
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from langgraph.types import Command, interrupt
 
 from agentkit import Conversation, create_agent, create_middleware
 from agentkit._intercept import Middleware
-from agentkit.hitl import Turn
+from agentkit.hitl import Answer, PendingCall, Turn
 from agentkit.middlewares._graphs import Graph
 from agentkit.middlewares._steps import Steps
 from agentkit.testing._scripted_model import FixedReply, ScriptedModel, tool_call
@@ -25,6 +26,8 @@ Factory = Callable[[], Middleware | Sequence[Middleware]]
 
 _SECONDS_TO_MEET = 1.0
 _MAX_ROUNDS = 10
+_TOOLS_QUESTION = "Which topic should check_middleware look up?"
+_ASKING = re.compile(r"Look up \[(.*?)\]")
 
 
 class ToolFailure(Exception):
@@ -41,7 +44,10 @@ class Rig:
     `pause` interrupts, `fail` raises, and `command` makes inner middleware return a `Command`.
     """
 
-    def __init__(self, factory: Factory, context: Any, *, overlap: bool = False) -> None:
+    def __init__(
+        self, factory: Factory, context: Any, answer: Any, *, overlap: bool = False
+    ) -> None:
+        self._hooks_answer = answer
         self._factory, self._context, self._saver = factory, context, InMemorySaver()
         self._meeting = threading.Barrier(2 if overlap else 1)
         self.model = ScriptedModel([_reply], repeat=True)
@@ -57,7 +63,7 @@ class Rig:
                 self._meeting.wait(_SECONDS_TO_MEET)
             if topic == "fail":
                 raise ToolFailure("the lookup failed on purpose")
-            return f"About {interrupt('Which topic?') if topic == 'pause' else topic}."
+            return f"About {interrupt(_TOOLS_QUESTION) if topic == 'pause' else topic}."
 
         made = self._factory()
         inner = create_middleware(
@@ -77,11 +83,22 @@ class Rig:
         turn = self._call(mode, "check", "resume", *(call.answer(text) for call in paused.pending))
         return self._approve_all(mode, "check", turn)
 
+    def observed(self) -> dict[str, Any]:
+        """The state, private keys included, and all that the model was given."""
+        state = self._agent.get_state({"configurable": {"thread_id": "check"}}).values
+        return {"state": state, "prompts": self.model.prompts, "tools": self.model.offered_tools}
+
     def _approve_all(self, mode: str, thread_id: str, turn: Turn) -> Turn:
         for _ in range(_MAX_ROUNDS):
-            if answers := [call.approve() for call in turn.pending if call.kind == "approval"]:
+            if answers := [self._yes(c) for c in turn.pending if c.value != _TOOLS_QUESTION]:
                 turn = self._call(mode, thread_id, "resume", *answers)
         return turn
+
+    def _yes(self, call: PendingCall) -> Answer:
+        match call.value:
+            case {"action_requests": list(actions)}:  # LangChain's batched approval
+                return call.answer({"decisions": [{"type": "approve"} for _ in actions]})
+        return call.approve() if call.kind == "approval" else call.answer(self._hooks_answer)
 
     def _call(self, mode: str, thread_id: str, action: str, *args: Any) -> Turn:
         chat = Conversation(self._agent, thread_id, context=self._context)
@@ -100,11 +117,13 @@ async def _awaited(result: Any) -> Any:
 
 
 def _reply(prompt: list[BaseMessage]) -> FixedReply:
-    if any(isinstance(message, ToolMessage) for message in prompt):
-        return "Done."
-    said = " ".join(message.text for message in prompt if isinstance(message, HumanMessage))
-    topics = said.partition("[")[2].partition("]")[0].split()
-    return [tool_call("lookup", topic=topic) for topic in topics] or "Done."
+    # Middleware may put messages of its own around the user's, even examples with tool results.
+    for message in reversed(prompt):
+        if isinstance(message, ToolMessage):
+            break
+        if isinstance(message, HumanMessage) and (asked := _ASKING.search(message.text)):
+            return [tool_call("lookup", topic=topic) for topic in asked[1].split()]
+    return "Done."
 
 
 def _note(request: ToolCallRequest) -> Steps[Any]:

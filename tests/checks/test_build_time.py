@@ -5,6 +5,8 @@ from typing import Annotated, NotRequired
 import pytest
 from langchain.agents.middleware import AgentState, HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langchain.agents.middleware.types import OmitFromSchema
+from langchain_core.tools import StructuredTool
+from typing_extensions import ReadOnly, TypedDict
 
 from agentkit import AgentConfigError, create_agent, create_middleware
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
@@ -48,6 +50,35 @@ def test_where_tools_can_arrive_only_a_near_miss_is_refused(assemble, approval, 
             assemble(approval(typo), dynamic)
 
 
+def rule_beside(make_agent, rule, backend_tool):
+    tool = StructuredTool.from_function(lambda: "", name=backend_tool, description="")
+    middleware = [ApprovalMiddleware(rule), ClientToolMiddleware()]
+    return make_agent([], tools=[tool], middleware=middleware)
+
+
+@pytest.mark.parametrize(
+    ("rule", "backend_tool"),
+    [
+        ("set_order", "get_order"),
+        ("unsubscribe", "subscribe"),
+        ("eur_to_usd", "usd_to_eur"),
+        ("disable_notifications", "enable_notifications"),
+        ("upload_file_v2", "upload_file_v1"),
+    ],
+)
+def test_a_client_tool_may_be_named_much_like_a_backend_tool(make_agent, rule, backend_tool):
+    assert "tools" in rule_beside(make_agent, rule, backend_tool).nodes
+
+
+@pytest.mark.parametrize(
+    "typo",
+    ["send_emial", "sendEmail", "send_emails", "send_mail", "sand_email", "email_send", "sendemal"],
+)
+def test_a_typo_is_refused_with_a_way_out_for_a_real_client_tool(make_agent, typo):
+    with pytest.raises(AgentConfigError, match=r"Did you mean 'send_email'.*strict=False"):
+        rule_beside(make_agent, typo, "send_email")
+
+
 class Merging(AgentState):
     items: NotRequired[Annotated[list, OmitFromSchema(), operator.add]]
 
@@ -73,6 +104,22 @@ def test_a_reducer_that_is_not_last_is_refused(assemble):
         AgentConfigError, match=r"'items'.*HasWrongOrder.*Annotated\[type, marker, add\]"
     ):
         assemble(declaring(WrongOrder))
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        Annotated[list, operator.add] | None,
+        NotRequired[Annotated[list, operator.add] | None],
+        Annotated[NotRequired[Annotated[list, operator.add]], OmitFromSchema()],
+        ReadOnly[Annotated[list, operator.add]],
+    ],
+)
+def test_a_reducer_inside_another_type_is_refused(assemble, hint):
+    middleware = declaring(TypedDict("Buried", {"items": hint}))
+    assert type(assemble(middleware, strict=False).channels["items"]).__name__ == "LastValue"
+    with pytest.raises(AgentConfigError, match=r"'items'.*HasBuried.*outermost"):
+        assemble(middleware)
 
 
 def test_a_key_declared_again_without_its_reducer_is_refused(assemble):

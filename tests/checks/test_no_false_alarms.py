@@ -11,6 +11,7 @@ from deepagents.middleware import (
     SubAgentMiddleware,
 )
 from deepagents.middleware.patch_tool_calls import PatchToolCallsMiddleware
+from langchain_core.decisions import BaseDecisionModel, ClassifierResponse
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import create_agent, create_middleware
@@ -32,6 +33,32 @@ def prompt(request):
 
 def selector(messages):
     return tool_call("ToolSelectionResponse", tools=["get_weather"])
+
+
+class Decider(BaseDecisionModel):
+    model: str = "scripted"
+
+    @property
+    def _provider(self):
+        return "scripted"
+
+    def _classify(self, state, questions):
+        answers = {
+            "noul": {"noul": 0.9},
+            "choice": {"choice": "only", "probabilities": {"only": 1.0}, "confidence": 1.0},
+        }
+        given = {key: {"type": q.type, **answers[q.type]} for key, q in questions.items()}
+        return ClassifierResponse(model=self.model, answers=given)
+
+
+class PosingAsOpenAI(ScriptedModel):
+    def _get_ls_params(self, *args, **kwargs):
+        return {**super()._get_ls_params(*args, **kwargs), "ls_provider": "openai"}
+
+
+def script():
+    calls = [tool_call("get_weather", city="北京"), tool_call("pay", amount=5), tool_call("locate")]
+    return PosingAsOpenAI([calls, "好。"])
 
 
 BUILT_INS = {
@@ -58,6 +85,16 @@ BUILT_INS = {
     "tool search": lambda: lc.ToolSearchMiddleware(searchable_tools=["get_weather"]),
     "tool emulator": lambda: lc.LLMToolEmulator(tools=["get_weather"], model=saying("模拟")),
     "file search": lambda: lc.FilesystemFileSearchMiddleware(root_path="."),
+    "auto mode": lambda: lc.AutoModeMiddleware(tools=["get_weather"], classifier=Decider()),
+    "model router": lambda: lc.ModelRouterMiddleware(
+        choices={"only": lc.ModelChoice(model=script(), criteria="全部")},
+        instructions="选一个",
+        classifier=Decider(),
+    ),
+    "shell": lambda: lc.ShellToolMiddleware(),
+    "provider tool search": lambda: lc.ProviderToolSearchMiddleware(
+        searchable_tools=["get_weather"]
+    ),
     "todo list": lambda: lc.TodoListMiddleware(),
     "deepagents files": lambda: FilesystemMiddleware(),
     "deepagents patch": lambda: PatchToolCallsMiddleware(),
@@ -93,10 +130,9 @@ def finish(chat, turn):
 @pytest.mark.parametrize("built_in", BUILT_INS.values(), ids=BUILT_INS)
 def test_a_built_in_runs_beside_the_pack(talk, built_in):
     pay, paid = payments()
-    calls = [tool_call("get_weather", city="北京"), tool_call("pay", amount=5), tool_call("locate")]
     files = create_middleware("files", state_schema=FilesystemMiddleware().state_schema)
     stack = AuditMiddleware(), files, built_in(), ApprovalMiddleware("pay"), ClientToolMiddleware()
-    chat = talk(build([calls, "好。"], *stack, tools=[get_weather, pay]))
+    chat = talk(build(script(), *stack, tools=[get_weather, pay]))
     turn = finish(chat, chat.send("我是 li@example.com ，请付款", [LOCATE]))
     assert paid == [5]
     assert sorted(entry["name"] for entry in entries(turn.state)) == [

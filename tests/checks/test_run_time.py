@@ -16,7 +16,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import InvalidUpdateError
-from langgraph.types import Command
+from langgraph.types import Command, Overwrite
 
 from agentkit import AgentConfigError, create_agent, create_middleware
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
@@ -80,6 +80,22 @@ def test_a_mistake_names_its_middleware_hook_and_fix(talk, hooks, complaint):
     mine = create_middleware("mine", state_schema=Counted, **hooks)
     with pytest.raises(AgentConfigError, match=rf"^mine\.{next(iter(hooks))} .*{complaint}"):
         talk(build(WEATHER, outer, mine, tools=[get_weather])).send("天气")
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"),
+    [({"x": 1}, "key 'x'"), ({"jump_to": "end"}, "be ignored"), ({"messages": []}, "no ToolMess")],
+)
+def test_editing_an_inner_command_in_place_is_checked_too(edit, complaint):
+    def edits(request):
+        (yield request).update.update(edit)
+
+    inner = create_middleware("inner", state_schema=Counted, wrap_tool_call=tool_writes(counter=1))
+    agent = build(
+        WEATHER, create_middleware("mine", wrap_tool_call=edits), inner, tools=[get_weather]
+    )
+    with pytest.raises(AgentConfigError, match=rf"^mine\.wrap_tool_call .*{complaint}"):
+        agent.invoke({"messages": "天气"}, on_thread())
 
 
 @pytest.mark.parametrize("reaction", ["answers", "retries", "raises"])
@@ -158,6 +174,10 @@ def test_parallel_writes_show_the_reducer_to_add_and_lose_nothing(talk):
     assert talk(agent(Merging)).recover().state["counter"] == 2
 
 
+def overwrites(form):
+    return lambda r: Command(update={"messages": form([*r.state["messages"], (yield r)])})
+
+
 def assigns_and_returns(state, runtime):
     state["counter"] = 1
     return state
@@ -170,6 +190,8 @@ def assigns_and_returns(state, runtime):
         {"before_model": lambda s, r: {"jump_to": None}},
         {"wrap_model_call": model_writes(jump_to="end")},
         {"wrap_tool_call": pass_on},
+        {"wrap_tool_call": overwrites(Overwrite)},
+        {"wrap_tool_call": overwrites(lambda messages: {"__overwrite__": messages})},
         {"wrap_tool_call": lambda r: Command(update=[("messages", [(yield r)]), ("counter", 1)])},
         {
             "wrap_tool_call": lambda r: Command(

@@ -4,6 +4,7 @@ from typing import Annotated
 import pytest
 from langchain.agents.middleware import AgentState
 
+from agentkit import AgentConfigError
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.testing import (
     assert_hook_order,
@@ -32,6 +33,11 @@ def test_hook_order_shows_what_moved(make_conversation, hook_recorder):
     ]
 
 
+def test_a_misspelled_hook_is_refused(hook_recorder):
+    with pytest.raises(AgentConfigError, match=r"after_model.*not 'after_modle'"):
+        assert_hook_order(hook_recorder, [], only="after_modle")
+
+
 def test_a_watched_middleware_keeps_its_class_and_attributes(hook_recorder):
     watched = hook_recorder.watch(ApprovalMiddleware("pay"))
     assert (isinstance(watched, ApprovalMiddleware), watched.name) == (True, "ApprovalMiddleware")
@@ -58,6 +64,11 @@ def test_state_merging_runs_the_real_reducers():
         "cannot merge them. At key 'plain'"
         in failure(assert_state_merges, State, [{"plain": 1}] * 2, {})[0]
     )
+
+
+def test_state_merging_does_not_drop_an_undeclared_key():
+    (line,) = failure(assert_state_merges, AgentState, [{"itmes": [1]}], {})
+    assert "AgentState does not declare ['itmes']" in line
 
 
 def test_tool_calls_show_the_call_that_differs(make_conversation):

@@ -1,10 +1,13 @@
 import re
+from typing import Annotated
+from uuid import uuid4
 
 import langchain.agents.middleware as lc
 import pytest
-from langchain_core.messages import AIMessage, ToolMessage
+from langchain.agents.middleware.types import OmitFromSchema
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from agentkit import AgentConfigError, create_middleware
 from agentkit.middlewares import (
@@ -15,7 +18,22 @@ from agentkit.middlewares import (
 )
 from agentkit.testing import check_middleware
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def asks_first(request):
+    interrupt("Go on?")
+    yield request
+
+
+def adds_context(request):
+    yield request.override(messages=[HumanMessage(f"[context] {uuid4()}"), *request.messages])
+
+
 SOUND = {
+    "batched approval": lambda: lc.HumanInTheLoopMiddleware({"lookup": True}),
+    "own pause": lambda: create_middleware("asks", wrap_tool_call=asks_first),
+    "added context": lambda: create_middleware("context", wrap_model_call=adds_context),
     "audit": AuditMiddleware,
     "tracking audit": lambda: AuditMiddleware(track=["messages"]),
     "approval": lambda: ApprovalMiddleware("send_email", {"lookup": {"safe_to_repeat": True}}),
@@ -30,6 +48,25 @@ SOUND = {
 @pytest.mark.parametrize("factory", SOUND.values(), ids=SOUND)
 def test_sound_middleware_passes(factory):
     assert check_middleware(factory) is None
+
+
+def test_a_hooks_own_question_gets_the_given_answer():
+    def confirm(state, runtime):
+        return None if interrupt("Go on?")["ok"] else {"jump_to": "end"}
+
+    def factory():
+        return create_middleware("confirm", before_agent=confirm, can_jump_to=["end"])
+
+    assert check_middleware(factory, answer={"ok": True}) is None
+
+
+def test_it_warns_of_checks_that_never_reached_the_tool():
+    def refuses(request):
+        return ToolMessage("No.", tool_call_id=request.tool_call["id"])
+
+    with pytest.warns(UserWarning, match="never ran in: sync, async, .*two threads") as seen:
+        check_middleware(lambda: create_middleware("refuses", wrap_tool_call=refuses))
+    assert seen[0].filename == __file__
 
 
 async def test_it_runs_where_an_event_loop_already_does():
@@ -113,7 +150,42 @@ class TwinsDiffer(lc.AgentMiddleware):
         return AIMessage("TODO")
 
 
+class TwinForgetsThePrompt(lc.AgentMiddleware):
+    def wrap_model_call(self, request, handler):
+        return handler(request.override(system_prompt="Be brief."))
+
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
+
+
+class TwinForgetsToRedact(lc.AgentMiddleware):
+    def wrap_model_call(self, request, handler):
+        response = handler(request)
+        response.result[0].content = "[redacted]"
+        return response
+
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
+
+
+class Counted(lc.AgentState):
+    count: Annotated[int, OmitFromSchema()]
+
+
+class TwinForgetsToCount(lc.AgentMiddleware):
+    state_schema = Counted
+
+    def before_agent(self, state, runtime):
+        return {"count": 1}
+
+    async def abefore_agent(self, state, runtime):
+        return None
+
+
 BROKEN = {
+    "twin's prompt": (TwinForgetsThePrompt, ["async", "streaming"], "Be brief"),
+    "twin's content": (TwinForgetsToRedact, ["async", "streaming"], "redacted"),
+    "twin's state": (TwinForgetsToCount, ["async", "streaming"], "count.* is absent.* is 1"),
     "swallows pauses": (wrapping(swallows_pauses), ["pause and restart"], "swallowed a pause"),
     "expects a message": (wrapping(expects_a_message), ["inner Command"], "no attribute 'content'"),
     "drops updates": (wrapping(drops_updates), ["inner Command"], "was lost"),
