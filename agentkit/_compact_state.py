@@ -13,14 +13,14 @@ from langgraph.graph.message import add_messages
 from agentkit.middlewares._state import PRIVATE
 from agentkit.middlewares.audit import append_entries
 
-_FEWEST_UPDATES_PER_SNAPSHOT = 100
+_FEWEST_UPDATES_PER_SNAPSHOT = 150
 
 
 class _Deltas(DeltaChannel[Any]):
     @property
     def snapshot_frequency(self) -> int:
         """Any fixed interval would make the snapshots' total size quadratic."""
-        return max(_FEWEST_UPDATES_PER_SNAPSHOT, len(self.get()) // 4 if self.is_available() else 0)
+        return max(_FEWEST_UPDATES_PER_SNAPSHOT, len(self.get()) // 3 if self.is_available() else 0)
 
     @snapshot_frequency.setter
     def snapshot_frequency(self, _: int) -> None:

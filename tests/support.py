@@ -20,6 +20,10 @@ LOCATE = {
 }
 
 
+class Crash(BaseException):
+    """Ends a run as abruptly as a test can without killing its process."""
+
+
 class Chat:
     """A Conversation whose methods all block, and go through the form that `mode` names."""
 

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from uuid import uuid4
 
 import pytest
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -14,18 +13,14 @@ from hypothesis.stateful import (
     invariant,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 from langchain_core.tools import tool
 
 from agentkit import StaleAnswerError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.testing import ScriptedModel, tool_call
-from tests.support import LOCATE, MODES, build, entries, get_weather, results
-
-
-class Crash(BaseException):
-    pass
+from tests.properties import explore
+from tests.support import LOCATE, MODES, Crash, build, entries, get_weather, results
 
 
 class Pauses(RuleBasedStateMachine):
@@ -131,12 +126,4 @@ class Pauses(RuleBasedStateMachine):
 
 
 def test_the_books_stay_true(store):
-    seeded = settings(
-        max_examples=20,
-        stateful_step_count=15,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(lambda: Pauses(store), settings=seeded)
+    explore(lambda: Pauses(store), examples=20, steps=15)

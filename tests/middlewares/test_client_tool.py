@@ -1,7 +1,9 @@
 import json
 import socket
 from functools import reduce
+from uuid import uuid4
 
+import jsonschema
 import langchain.agents
 import pytest
 from langchain.agents.middleware import wrap_tool_call
@@ -273,3 +275,22 @@ def test_a_client_tool_cannot_take_the_name_of_the_structured_response(talk):
     chat = talk(build(["好。"], ClientToolMiddleware(), response_format=schema))
     with pytest.raises(AgentConfigError, match="Rename the client tool"):
         chat.send("我在哪？", [LOCATE])
+
+
+def test_a_schema_is_checked_once_however_often_it_is_sent(monkeypatch):
+    checked, check = [], jsonschema.Draft202012Validator.check_schema
+
+    def counting(schema, **options):
+        checked.append(schema)
+        check(schema, **options)
+
+    monkeypatch.setattr(jsonschema.Draft202012Validator, "check_schema", counting)
+    schema = {"type": "object", "title": uuid4().hex}
+    chat = Conversation(build(["一", "二", "三"], ClientToolMiddleware()), "t")
+    for tools in (
+        [{"name": "a", "parameters": schema}],
+        None,
+        [{"name": "a", "parameters": schema}],
+    ):
+        chat.send("你好", tools)
+    assert checked == [schema]

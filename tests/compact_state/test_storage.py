@@ -1,0 +1,154 @@
+"""What CompactState and the pack store, and moving a thread between the two kinds of state."""
+
+import operator
+import sqlite3
+from contextlib import closing
+from typing import Annotated, NotRequired
+
+import langchain.agents
+import pytest
+from langchain_core.messages import HumanMessage, RemoveMessage
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
+
+import agentkit
+import agentkit.middlewares as pack
+from agentkit import CompactState, create_middleware
+from agentkit.testing import ScriptedModel, tool_call
+from tests.support import LOCATE, build, entries, get_weather, on_thread, payments
+
+
+def weather_model():
+    return ScriptedModel([tool_call("get_weather", city="北京"), "晴。"], repeat=True)
+
+
+def main_three():
+    return pack.AuditMiddleware(), pack.ApprovalMiddleware("pay"), pack.ClientToolMiddleware()
+
+
+@pytest.fixture
+def database():
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as connection:
+        yield connection
+
+
+def test_no_list_of_the_pack_makes_later_checkpoints_larger(database):
+    agent = build(
+        weather_model(),
+        pack.AuditMiddleware(track=["hook_count"]),
+        pack.HookTraceMiddleware("trace"),
+        pack.TokenBudgetMiddleware(per_run=10**6),
+        pack.PIIRedactionMiddleware(),
+        pack.ClientToolMiddleware(),
+        tools=[get_weather],
+        checkpointer=SqliteSaver(database),
+        state_schema=CompactState,
+    )
+
+    def typical_checkpoint_after(turns):
+        for turn in range(turns):
+            said = {"messages": f"我的电话是139123456{turn:02}", "client_tools": [LOCATE]}
+            state = agent.invoke(said, on_thread())
+        assert len(state["hook_trace"]) > 5 * turns < len(state["audit"])
+        latest = "SELECT length(checkpoint) FROM checkpoints ORDER BY checkpoint_id DESC LIMIT 9"
+        return sorted(database.execute(latest))[4][0]
+
+    assert typical_checkpoint_after(2) == pytest.approx(typical_checkpoint_after(12), rel=0.05)
+
+
+def test_snapshots_grow_rarer_so_that_their_total_size_is_linear(database, monkeypatch):
+    monkeypatch.setattr("agentkit._compact_state._FEWEST_UPDATES_PER_SNAPSHOT", 4)
+    model = ScriptedModel(["长" * 2_000], repeat=True)
+    agent = build(model, checkpointer=SqliteSaver(database), state_schema=CompactState)
+
+    def size_after(turns):
+        for _ in range(turns):
+            agent.invoke({"messages": "再说"}, on_thread())
+        return database.execute("SELECT sum(length(checkpoint)) FROM checkpoints").fetchone()[0]
+
+    assert size_after(15) * 6 > size_after(45)  # four times the turns; quadratic would be 16
+
+
+@pytest.mark.parametrize("schema", [None, CompactState])
+def test_the_main_three_add_no_checkpoint(schema):
+    def checkpoints(*middleware, **options):
+        agent = build(weather_model(), *middleware, tools=[get_weather, payments()[0]], **options)
+        agent.invoke({"messages": "天气？"}, on_thread())
+        return len(list(agent.get_state_history(on_thread())))
+
+    bare = checkpoints(factory=langchain.agents.create_agent)
+    assert checkpoints(*main_three(), state_schema=schema) == bare
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, CompactState), (CompactState, None)])
+def test_a_paused_thread_goes_on_after_a_switch(store, mode, old, new, request):
+    pay, paid = payments()
+    replies = ["你好。", [tool_call("pay", amount=5), tool_call("locate")], "办好了。"]
+
+    def chat(db, schema):
+        agent = build(
+            replies, *main_three(), tools=[pay], checkpointer=db.saver, state_schema=schema
+        )
+        return db.chat(agent, request.node.name)
+
+    with store.open(mode) as db:
+        chat(db, old).send("你好")
+        before = chat(db, old).send("付款", [LOCATE])
+    with store.open(mode) as db:
+        approval, locate = chat(db, new).pending()
+        assert [approval, locate] == before.pending
+        chat(db, new).resume(approval.approve(by="li"), locate.result("上海"))
+    with store.open(mode) as db:
+        after = chat(db, new).recover()
+    assert (paid, after.text) == ([5], "办好了。")
+    assert after.state["messages"][:4] == before.state["messages"]
+    assert after.state["audit"][:2] == before.state["audit"]
+    assert [entry["by"] for entry in entries(after.state)] == ["li", None]
+
+
+def test_bare_text_keeps_its_id_so_that_it_can_be_removed(store, request):
+    thread = on_thread(request.node.name)
+    with store.open() as db:
+        model = ScriptedModel(["好。"], repeat=True)
+        agent = build(model, checkpointer=db.saver, state_schema=CompactState)
+        agent.invoke({"messages": ["一样", "一样"]}, thread)
+        said = agent.invoke({"messages": "一样"}, thread)["messages"]
+        assert len({message.id for message in said}) == 5
+        agent.update_state(thread, {"messages": [RemoveMessage(said[1].id)]})
+        assert agent.get_state(thread).values["messages"] == [said[0], *said[2:]]
+
+
+def test_a_message_that_is_removed_and_sent_again_moves_to_the_end():
+    agent = build(["一", "二"], state_schema=CompactState)
+    first, _ = agent.invoke({"messages": [HumanMessage("你好")]}, on_thread())["messages"]
+    agent.update_state(on_thread(), {"messages": [RemoveMessage(first.id)]})
+    agent.invoke({"messages": [first]}, on_thread())
+    assert [m.text for m in agent.get_state(on_thread()).values["messages"]] == ["一", "你好", "二"]
+
+
+@pytest.mark.parametrize("factory", [agentkit.create_agent, langchain.agents.create_agent])
+def test_a_subclass_adds_keys_and_the_output_is_as_without_it(factory):
+    class Counted(CompactState):
+        turns: NotRequired[Annotated[int, operator.add]]
+
+    counter = create_middleware("count", before_agent=lambda state, runtime: {"turns": 1})
+    plain = build(["一", "二"], counter, state_schema=Counted, factory=factory)
+    plain.invoke({"messages": "你好"}, on_thread())
+    state = plain.invoke({"messages": "你好"}, on_thread())
+    assert (state.keys(), state["turns"], len(state["messages"])) == ({"messages", "turns"}, 2, 4)
+
+    audited = build(["一"], pack.AuditMiddleware(), state_schema=Counted, factory=factory)
+    state = audited.invoke({"messages": "你好", "audit": [{"id": "forged"}]}, on_thread())
+    assert [entry["kind"] for entry in state["audit"]] == ["model"]
+
+
+def test_it_pauses_and_resumes_as_a_node_of_a_workflow(store, request):
+    pay, paid = payments()
+    replies = [tool_call("pay", amount=5), "办好了。"]
+    agent = build(replies, *main_three(), tools=[pay], checkpointer=None, state_schema=CompactState)
+    workflow = StateGraph(MessagesState).add_node("agent", agent).add_edge(START, "agent")
+    with store.open() as db:
+        chat = db.chat(workflow.compile(db.saver), request.node.name)
+        turn = chat.resume(chat.send("付款").pending[0].approve())
+    assert paid == [5]
+    assert [m.text for m in turn.state["messages"]] == ["付款", "", "已付5", "办好了。"]
