@@ -1,4 +1,4 @@
-"""Look inside a compiled agent and its tools."""
+"""Look inside a compiled agent."""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -12,11 +12,3 @@ Graph: TypeAlias = Pregel[Any, Any, Any, Any]
 def backend_tools(graph: object) -> Mapping[str, BaseTool]:
     node = graph.nodes.get("tools") if isinstance(graph, Pregel) else None
     return getattr(node.bound, "tools_by_name", {}) if node else {}
-
-
-def arguments_schema(tool: BaseTool) -> Any:
-    """The Pydantic model or JSON Schema of the arguments that a model gives the tool."""
-    shown, full = tool.tool_call_schema, tool.args_schema
-    # Only the full schema has the tool's validators, but it may want injected arguments.
-    fields = [set(getattr(schema, "model_fields", ())) for schema in (shown, full)]
-    return full if fields[0] and fields[0] == fields[1] else shown

@@ -29,6 +29,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         key: A function from the context to the caller's id. Without it, all share one count.
         max_wait: How long a call may wait for its turn: a `timedelta` or seconds.
         storage: A `redis://` URL shares the counts among workers (extra: `redis`).
+        name: Keeps this limit's counts apart from those of an equal one.
 
     Example:
         ```python
@@ -44,6 +45,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         key: Callable[[Any], object] | None = None,
         max_wait: float | timedelta = 0,
         storage: str = "memory://",
+        name: str | None = None,
     ) -> None:
         from ._rate_window import Window  # limits is slow to import
 
@@ -56,15 +58,16 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
             "a function of the context, not an async one",
         )
         self._tool_names = read_tool_names(calls, option) if is_list else frozenset()
-        self._calls = ", ".join(sorted(self._tool_names)) or str(calls)
         self._counts_model = calls == "model"
         self._key, self._max_wait = key, seconds(max_wait, "RateLimitMiddleware's max_wait")
         self._window = Window(limit, storage)
+        require(isinstance(name, str | None), "RateLimitMiddleware's name", "text")
+        counted, each = ", ".join(sorted(self._tool_names)) or calls, " for each key" if key else ""
+        self._name = name or f"{type(self).__name__}[{counted} {self._window.limit}{each}]"
 
     @property
     def name(self) -> str:
-        each = " for each key" if self._key else ""
-        return f"{type(self).__name__}[{self._calls} {self._window.limit}{each}]"
+        return self._name
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         if self._counts_model:

@@ -29,6 +29,7 @@ _BYTES_PER_TOKEN = 3
 class TokenBudgetState(AgentState[Any]):
     run_tokens: NotRequired[Annotated[int, OUTPUT_ONLY, latest]]
     thread_tokens: NotRequired[Annotated[int, OUTPUT_ONLY, latest]]
+    token_run_message_id: NotRequired[Annotated[str | None, PRIVATE, latest]]
     # Never checkpointed, so it is set only once this invocation has called the model.
     token_run_is_live: NotRequired[Annotated[bool, PRIVATE, UntrackedValue(bool, guard=False)]]
 
@@ -37,7 +38,7 @@ class TokenBudgetMiddleware(WrapsModelCalls):
     """Counts reported usage in `run_tokens` and `thread_tokens`, and stops at a budget.
 
     A run starts with a user's message and lasts through its pauses. The budget is checked before
-    each model call, so the last call can overshoot it. Unreported usage is estimated.
+    each model turn, so the last turn can overshoot it. Unreported usage is estimated.
 
     Args:
         per_run: The tokens, input and output, that one run may use.
@@ -72,7 +73,10 @@ class TokenBudgetMiddleware(WrapsModelCalls):
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         state: Any = request.state
-        is_new_run = not state.get("token_run_is_live") and _user_spoke_last(state["messages"])
+        said_id, is_answered = _latest_from_the_user(state["messages"])
+        # A hook or an earlier node may have replied to a message that is new to the model.
+        is_news = said_id not in (None, state.get("token_run_message_id"))
+        is_new_run = not state.get("token_run_is_live") and (is_news or not is_answered)
         used = {
             "thread": state.get("thread_tokens", 0),
             "run": 0 if is_new_run else state.get("run_tokens", 0),
@@ -91,20 +95,22 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         else:
             with watching(meter):
                 response = yield request
-        update = {f"{span}_tokens": tokens + meter.tokens for span, tokens in used.items()}
-        return ExtendedModelResponse(
-            response, Command(update={**update, "token_run_is_live": True})
-        )
+        update: dict[str, Any] = {f"{span}_tokens": n + meter.tokens for span, n in used.items()}
+        update["token_run_is_live"] = True
+        if is_news:
+            update["token_run_message_id"] = said_id
+        return ExtendedModelResponse(response, Command(update=update))
 
 
-def _user_spoke_last(messages: list[BaseMessage]) -> bool:
+def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool]:
+    """The id of the user's latest message, and whether a reply follows it."""
+    is_answered = False
     for message in reversed(messages):
-        if isinstance(message, AIMessage):
-            return False
+        is_answered |= isinstance(message, AIMessage)
         # LangChain marks the summaries and notices that it writes in the user's role.
         if isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
-            return True
-    return False
+            return message.id, is_answered
+    return None, True
 
 
 class _Meter(BaseCallbackHandler):
@@ -132,5 +138,6 @@ class _Meter(BaseCallbackHandler):
 
 
 def _estimate(messages: list[BaseMessage], tools: Any) -> int:
-    said = [(m.type, m.text, getattr(m, "tool_calls", ())) for m in messages]
+    kinds = ("tool_calls", "invalid_tool_calls")
+    said = [(m.type, m.text, *(getattr(m, kind, ()) for kind in kinds)) for m in messages]
     return len(to_json([said, tools]).encode(errors="replace")) // _BYTES_PER_TOKEN

@@ -1,14 +1,23 @@
 """Keep broken tool calls from ending a run, running by halves or spoiling a thread."""
 
+import json
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    AnyMessage,
+    HumanMessage,
+    ToolCall,
+    ToolMessage,
+)
 
 from ._messages import error_message, pair_calls, with_call_ids
-from ._model_calls import refuse
+from ._model_calls import refuse, watching
 from ._options import is_count, require
 from ._steps import Steps, WrapsModelCalls
 from ._text import shorten
@@ -18,7 +27,7 @@ _MALFORMED = "This call was malformed, and did not run."
 _CUT_OFF = "was cut off by the length limit"
 # How providers say so in a reply's metadata.
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
-_CUT_ENDINGS = {"length", "max_tokens", "model_context_window_exceeded", "incomplete"}
+_CUT_ENDINGS = ("length", "max_tokens", "model_context_window_exceeded", "incomplete")
 
 
 class ToolCallRepairMiddleware(WrapsModelCalls):
@@ -44,30 +53,65 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         messages = _mended([_with_ids(message) for message in request.messages])
         for _ in range(self._max_retries + 1):
-            response: ModelResponse[Any] = yield request.override(messages=messages)
+            with watching(streamed := _StreamedCalls()):
+                response: ModelResponse[Any] = yield request.override(messages=messages)
             reply = next((m for m in response.result if isinstance(m, AIMessage)), None)
-            if reply is None or not (fault := _fault_in(reply)):
+            if reply is None or not (fault := _fault_in(reply, streamed)):
                 return with_call_ids(response)
             messages = [*messages, *_correction(reply, fault)]
         return refuse(request, f"Stopped: the model's reply {fault}, so none of its calls ran.")
 
 
-def _fault_in(reply: AIMessage) -> str | None:
-    endings = {str(reply.response_metadata.get(key)).lower() for key in _ENDING_KEYS}
-    if endings & _CUT_ENDINGS and (reply.tool_calls or reply.invalid_tool_calls):
+class _StreamedCalls(BaseCallbackHandler):
+    """LangChain completes streamed arguments, so that `{"amount": 10` looks like a whole call."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._chunks: list[AIMessageChunk] = []
+
+    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+        self._chunks = []
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
+        message = getattr(chunk, "message", None)
+        if isinstance(message, AIMessageChunk) and message.tool_call_chunks:
+            self._chunks.append(message)
+
+    def count_broken(self) -> int:
+        calls = (self._chunks[0] + self._chunks[1:]).tool_call_chunks if self._chunks else ()
+        return sum(not _is_json(call["args"] or "{}") for call in calls)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
+    # An ending that two chunks repeat is merged into "lengthlength".
+    ending = " ".join(str(reply.response_metadata.get(key)) for key in _ENDING_KEYS).lower()
+    good, bad = reply.tool_calls, reply.invalid_tool_calls
+    if (good or bad) and any(word in ending for word in _CUT_ENDINGS):
         return _CUT_OFF
-    return "had malformed tool calls" if reply.invalid_tool_calls and not reply.tool_calls else None
+    if good:
+        is_malformed = streamed.count_broken() > len(bad)
+    else:
+        is_malformed = bool(bad) or "malformed_function_call" in ending  # as Gemini says it
+    return "had malformed tool calls" if is_malformed else None
 
 
 def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
     # As text, because providers refuse a history whose calls are not valid JSON.
     calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
     shown = [shorten(f"{call['name']}({call['args']})", 500) for call in calls]
+    said = "\n".join([reply.text, *shown]).strip() or "(a tool call)"
     advice = "Make fewer or shorter calls." if fault == _CUT_OFF else "Give one JSON object each."
     return [
-        AIMessage(
-            "\n".join([reply.text, *shown]).strip(), response_metadata=reply.response_metadata
-        ),
+        AIMessage(said, response_metadata=reply.response_metadata),
         HumanMessage(f"That reply {fault}, so none of its calls ran. Call again. {advice}"),
     ]
 

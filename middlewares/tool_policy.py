@@ -3,17 +3,17 @@
 import inspect
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, create_model
 
 from ._call_record import CallRecord, Denied
-from ._graphs import arguments_schema
 from ._offered_tools import offering_only, permitted
 from ._options import is_plain_function, require
 from ._steps import Steps, ToolResult, Wait, WrapsModelCalls, WrapsToolCalls
@@ -107,10 +107,22 @@ def _holds(rule: Callable[..., object], name: str, *rest: Any) -> bool:
 
 
 def _as_the_tool_reads(args: dict[str, Any], tool: BaseTool | None) -> dict[str, Any]:
-    schema = arguments_schema(tool) if tool else None
-    if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-        return deepcopy(args)
-    try:
-        return schema.model_validate(args).model_dump()
-    except ValidationError:
-        return deepcopy(args)
+    full: Any = tool and tool.args_schema
+    shown = tool and tool.tool_call_schema
+    if isinstance(shown, type) and issubclass(shown, BaseModel):
+        # Only the full schema has the tool's validators, but one may need an injected argument.
+        for schema in (_without_injected(full, shown), shown):
+            with suppress(Exception):
+                parsed = schema.model_validate(args)
+                values = {**dict(parsed), **parsed.model_dump()}  # a dump leaves some fields out
+                return {k: v for k, v in values.items() if k in shown.model_fields or k in args}
+    return deepcopy(args)
+
+
+@lru_cache(maxsize=256)
+def _without_injected(full: Any, shown: type[BaseModel]) -> type[BaseModel]:
+    if not (isinstance(full, type) and issubclass(full, BaseModel)):
+        return shown
+    injected = full.model_fields.keys() - shown.model_fields.keys()
+    unset: dict[str, Any] = dict.fromkeys(injected, (Any, None))
+    return create_model(full.__name__, __base__=full, **unset) if injected else full

@@ -37,7 +37,7 @@ def check_order(middleware: Sequence[Middleware]) -> None:
                 f"{inner.name} is listed after {outer.name}, so it would miss {loss}. List "
                 f"{inner.name} first."
             )
-    for doubts in (_late_audit, _leaks, _skipped_approval):
+    for doubts in (_late_audit, _late_budget, _leaks, _skipped_approval):
         for doubt in doubts(middleware):
             warnings.warn(doubt, stacklevel=_USERS_CALL)
 
@@ -67,6 +67,16 @@ def _late_audit(middleware: Sequence[Middleware]) -> Iterator[str]:
             )
         if isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware):
             yield f"{listed}, so failed model calls reach its sink but not its trail. {fix}"
+
+
+def _late_budget(middleware: Sequence[Middleware]) -> Iterator[str]:
+    for outer, inner in combinations(middleware, 2):
+        tries_again = isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware)
+        if tries_again and isinstance(inner, TokenBudgetMiddleware):
+            yield (
+                f"{inner.name} is listed after {outer.name}, so it counts only the last try, and "
+                f"an error that it raises is retried. List {inner.name} first."
+            )
 
 
 def _answers_tool_calls(middleware: Middleware) -> bool:

@@ -9,7 +9,7 @@ from agentkit.hitl._types import Answer
 from agentkit.hitl._view import Question, ThreadView
 from agentkit.middlewares._client_definitions import checked_json
 from agentkit.middlewares._errors import InvalidAnswerError, StaleAnswerError
-from agentkit.middlewares._graphs import arguments_schema, backend_tools
+from agentkit.middlewares._graphs import backend_tools
 from agentkit.middlewares._text import shorten
 from agentkit.middlewares.client_tool import MAX_RESULT_BYTES, MAX_RESULT_DEPTH, read_client_answer
 
@@ -118,7 +118,10 @@ def _arguments_schema(question: Question) -> Any:
         return None
     name = question.call.name
     if tool := backend_tools(question.level.graph).get(name):
-        return arguments_schema(tool)
+        shown, full = tool.tool_call_schema, tool.args_schema
+        # Only the full schema has the tool's validators, but it may want injected arguments.
+        fields = [set(getattr(schema, "model_fields", ())) for schema in (shown, full)]
+        return full if fields[0] and fields[0] == fields[1] else shown
     declared = question.level.values.get("client_tools") or ()
     return next((d["parameters"] for d in declared if d["name"] == name), None)
 

@@ -119,11 +119,11 @@ def test_bare_text_keeps_its_id_so_that_it_can_be_removed(store, request):
 
 
 def test_a_message_that_is_removed_and_sent_again_moves_to_the_end():
-    agent = build(["一", "二"], state_schema=CompactState)
-    first, _ = agent.invoke({"messages": [HumanMessage("你好")]}, on_thread())["messages"]
-    agent.update_state(on_thread(), {"messages": [RemoveMessage(first.id)]})
-    agent.invoke({"messages": [first]}, on_thread())
-    assert [m.text for m in agent.get_state(on_thread()).values["messages"]] == ["一", "你好", "二"]
+    agent, first = build(["一", "二", "三"], state_schema=CompactState), HumanMessage("问", id="1")
+    for said in (first, RemoveMessage("1"), first):
+        agent.invoke({"messages": [said]}, on_thread())
+    stored = agent.get_state(on_thread()).values["messages"]
+    assert [message.text for message in stored] == ["一", "二", "问", "三"]
 
 
 @pytest.mark.parametrize("factory", [agentkit.create_agent, langchain.agents.create_agent])

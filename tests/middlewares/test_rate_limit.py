@@ -165,3 +165,10 @@ def test_bad_options_are_refused(options, culprit):
     with pytest.raises(AgentConfigError, match=culprit) as raised:
         RateLimitMiddleware(**{"limit": "1/hour", **options})
     assert "hunter2" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_equal_limits_with_other_names_keep_their_own_counts_on_redis(redis_url):
+    stack = [RateLimitMiddleware("1/hour", storage=redis_url, name=uuid4().hex) for _ in range(2)]
+    chat = Conversation(build(chatter(), *stack), "t")
+    assert chat.send("你好").text == "好。"
+    assert "rate limit" in chat.send("你好").text

@@ -1,6 +1,8 @@
 import pytest
+from langchain.agents.middleware import ModelRetryMiddleware, SummarizationMiddleware
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages.tool import invalid_tool_call
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import (
@@ -74,6 +76,33 @@ def test_a_hook_that_speaks_as_the_user_does_not_start_a_new_run():
     assert used(Conversation(agent, "t").send("你好").state) == (200, 200)
 
 
+def test_a_hook_that_replies_before_the_model_does_not_join_runs_into_one():
+    greet = create_middleware("greet", before_agent=lambda *_: {"messages": [AIMessage("稍等")]})
+    model = ScriptedModel([ANSWER], repeat=True)
+    chat = Conversation(build(model, TokenBudgetMiddleware(per_run=150), greet), "t")
+    assert [used(chat.send("你好").state) for _ in range(3)] == [(100, n) for n in (100, 200, 300)]
+
+
+def test_a_summary_written_after_a_resume_does_not_start_a_new_run():
+    summarizer = ScriptedModel(["摘要"], repeat=True)
+    stack = [
+        TokenBudgetMiddleware(per_run=200),
+        SummarizationMiddleware(summarizer, trigger=("messages", 3), keep=("messages", 2)),
+        ApprovalMiddleware("get_weather"),
+    ]
+    chat = Conversation(build([CALLING] * 3, *stack, tools=[get_weather]), "t")
+    turn = chat.send("天气")
+    for _ in range(2):
+        turn = chat.resume(turn.pending[0].approve())
+    assert summarizer.prompts
+    assert (turn.pending, used(turn.state)) == ([], (200, 200))
+
+
+def test_retry_outside_the_budget_gets_a_warning():
+    with pytest.warns(UserWarning, match="counts only the last try"):
+        build(["好。"], ModelRetryMiddleware(), TokenBudgetMiddleware(per_run=200))
+
+
 def test_raising_leaves_a_usable_thread(talk):
     budget = TokenBudgetMiddleware(per_run=100, on_limit="raise")
     chat = talk(build([CALLING, ANSWER], budget, tools=[get_weather]))
@@ -97,6 +126,13 @@ def test_a_model_that_reports_no_usage_is_charged_no_less_than_qwen_counts(text)
     state = agent.invoke({"messages": text})
     real = count_tokens(state["messages"])
     assert real <= state["run_tokens"] <= 2.5 * real
+
+
+def test_malformed_calls_are_charged_when_no_usage_is_reported():
+    broken = invalid_tool_call(name="get_weather", args="{" + "字" * 3_000, id="bad")
+    reply = AIMessage("", invalid_tool_calls=[broken], usage_metadata=dict.fromkeys(USAGE, 0))
+    turn = Conversation(build([reply], TokenBudgetMiddleware(per_run=10)), "t").send("天气")
+    assert turn.state["run_tokens"] > 3_000
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import time
+from typing import Any
 from uuid import uuid4
 
 import langchain.agents
@@ -8,6 +9,7 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import ToolException, tool
+from langgraph.cache.memory import InMemoryCache
 from langgraph.cache.redis import RedisCache
 from langgraph.cache.sqlite import SqliteCache
 from langgraph.types import Command, interrupt
@@ -22,7 +24,7 @@ from agentkit.middlewares import (
     ToolPolicyMiddleware,
 )
 from agentkit.testing import ScriptedModel, tool_call
-from tests.support import LOCATE, build, entries, on_thread, pick, results
+from tests.support import LOCATE, build, entries, get_weather, on_thread, pick, results
 
 
 class Search:
@@ -32,7 +34,7 @@ class Search:
         self.ran = []
 
         @tool
-        def search(city: str, runtime: ToolRuntime, days: int = 1) -> str:
+        def search(city: str, runtime: ToolRuntime[Any], days: int = 1) -> str:
             """Search."""
             self.ran.append(city)
             return acts(runtime) or f"{city}{len(self.ran)}"
@@ -207,3 +209,23 @@ def test_a_broken_cache_costs_no_result(caplog):
 def test_bad_options_are_refused(make, culprit):
     with pytest.raises(AgentConfigError, match=culprit):
         make()
+
+
+def test_two_tools_with_equal_arguments_do_not_share_a_result():
+    @tool
+    def get_time(city: str) -> str:
+        """Tell the time."""
+        return f"{city}八点"
+
+    script = [tool_call("get_weather", city="北京"), tool_call("get_time", city="北京"), "好。"]
+    agent = build(script, ToolCacheMiddleware(get_weather, get_time), tools=[get_weather, get_time])
+    turn = Conversation(agent, "t").send("查")
+    assert [message.text for message in results(turn.state)] == ["北京晴", "北京八点"]
+
+
+def test_a_thread_named_like_a_caller_does_not_get_that_callers_results():
+    cache = InMemoryCache()
+    Search(ToolCacheMiddleware("search", scope=str, cache=cache)).ask("t", "li")
+    by_thread = Search(ToolCacheMiddleware("search", cache=cache))
+    by_thread.ask("li")
+    assert by_thread.ran == ["北京"]

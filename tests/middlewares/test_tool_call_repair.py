@@ -40,7 +40,12 @@ def test_it_gives_up_aloud_and_leaves_a_usable_thread(talk):
 
 @pytest.mark.parametrize(
     "ending",
-    [{"finish_reason": "length"}, {"stop_reason": "max_tokens"}, {"finish_reason": "MAX_TOKENS"}],
+    [
+        {"finish_reason": "length"},
+        {"stop_reason": "max_tokens"},
+        {"finish_reason": "MAX_TOKENS"},
+        {"finish_reason": "lengthlength"},
+    ],
     ids=str,
 )
 def test_a_call_cut_off_by_the_length_limit_never_runs(talk, ending):
@@ -48,6 +53,22 @@ def test_a_call_cut_off_by_the_length_limit_never_runs(talk, ending):
     script = [calling("cut", response_metadata=ending), tool_call("pay", amount=1200), "好。"]
     talk(build(script, ToolCallRepairMiddleware(), tools=[pay])).send("付")
     assert paid == [1200]
+
+
+@pytest.mark.parametrize("args", ['{"amount": 12', '{"amount": 12}{"amount": 13}'])
+def test_arguments_that_are_not_whole_json_never_run_streamed_or_not(talk, args):
+    pay, paid = payments()
+    broken = AIMessage("", invalid_tool_calls=[{**BROKEN, "args": args}])
+    script = [broken, tool_call("pay", amount=1200), "好。"]
+    talk(build(script, ToolCallRepairMiddleware(), tools=[pay])).send("付")
+    assert paid == [1200]
+
+
+def test_a_malformed_call_that_the_provider_withholds_is_asked_for_again():
+    empty = AIMessage("", response_metadata={"finish_reason": "MALFORMED_FUNCTION_CALL"})
+    model = ScriptedModel([empty, "好。"])
+    assert Conversation(build(model, ToolCallRepairMiddleware()), "t").send("付").text == "好。"
+    assert all(message.text for message in model.prompts[1])
 
 
 def test_qwens_service_accepts_the_second_request(fake_dashscope):
@@ -58,11 +79,11 @@ def test_qwens_service_accepts_the_second_request(fake_dashscope):
     assert (paid, turn.text) == ([5], "好。")
 
 
-def test_cut_text_and_valid_calls_beside_a_malformed_one_pass():
+def test_cut_text_and_valid_calls_beside_a_malformed_one_pass(talk):
     pay, paid = payments()
     cut_text = AIMessage("从前", response_metadata={"finish_reason": "length"})
     script = [calling("good", invalid_tool_calls=[BROKEN]), cut_text]
-    turn = Conversation(build(script, ToolCallRepairMiddleware(), tools=[pay]), "t").send("付")
+    turn = talk(build(script, ToolCallRepairMiddleware(), tools=[pay])).send("付")
     assert (paid, turn.text) == ([12], "从前")
 
 

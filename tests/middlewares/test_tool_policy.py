@@ -3,8 +3,10 @@ from itertools import permutations
 
 import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
+from langchain.tools import ToolRuntime
 from langchain_core.tools import tool
 from langgraph.types import interrupt
+from pydantic import BaseModel, Field, field_validator
 
 from agentkit import AgentConfigError, Conversation
 from agentkit.middlewares import (
@@ -182,3 +184,34 @@ async def test_async_runs_call_the_rules_off_the_loop():
 def test_a_rule_of_the_wrong_form_is_refused(allow):
     with pytest.raises(AgentConfigError, match=r"allow must be a function of \(tool_name, context"):
         ToolPolicyMiddleware(allow)
+
+
+def test_the_rule_sees_what_validators_make_of_the_arguments_beside_an_injected_one():
+    class Query(BaseModel, arbitrary_types_allowed=True):
+        table: str
+        rows: int = Field(default=10, exclude=True)
+        runtime: ToolRuntime
+
+        @field_validator("table")
+        @classmethod
+        def fold(cls, table):
+            return table.lower()
+
+    @tool(args_schema=Query)
+    def read(table, rows, runtime: ToolRuntime):
+        """Read."""
+        return table
+
+    seen = []
+    policy = ToolPolicyMiddleware(lambda *_: True, allow_args=lambda _, args, __: seen.append(args))
+    agent = build([tool_call("read", table="Salary"), "好。"], policy, tools=[read])
+    Conversation(agent, "t").send("读")
+    assert seen == [{"table": "salary", "rows": 10}]
+
+
+def test_the_rule_sees_arguments_that_do_not_fit_the_schema_as_they_are():
+    seen = []
+    policy = ToolPolicyMiddleware(lambda *_: True, allow_args=lambda _, args, __: seen.append(args))
+    agent = build([tool_call("pay", amount="many"), "好。"], policy, tools=[payments()[0]])
+    Conversation(agent, "t").send("付")
+    assert seen == [{"amount": "many"}]
