@@ -10,6 +10,7 @@ import pytest
 from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
 import agentkit
 import agentkit.middlewares as pack
@@ -124,6 +125,19 @@ def test_a_message_that_is_removed_and_sent_again_moves_to_the_end():
         agent.invoke({"messages": [said]}, on_thread())
     stored = agent.get_state(on_thread()).values["messages"]
     assert [message.text for message in stored] == ["一", "二", "问", "三"]
+
+
+def test_a_removal_straight_after_the_history_was_replaced_is_replayed_too():
+    def writes(name, *messages):
+        return create_middleware(name, after_agent=lambda *_: {"messages": list(messages)})
+
+    kept = HumanMessage("留", id="1"), HumanMessage("删", id="2")
+    replace = writes("replace", RemoveMessage(REMOVE_ALL_MESSAGES), *kept)
+    agent = build(
+        ["好。"], writes("remove", RemoveMessage("2")), replace, state_schema=CompactState
+    )
+    agent.invoke({"messages": "你好"}, on_thread())
+    assert [message.text for message in agent.get_state(on_thread()).values["messages"]] == ["留"]
 
 
 @pytest.mark.parametrize("factory", [agentkit.create_agent, langchain.agents.create_agent])
