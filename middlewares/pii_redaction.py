@@ -11,7 +11,6 @@ from langchain.agents.middleware import (
     ModelRequest,
     ModelResponse,
 )
-from langchain_core.messages import AIMessage
 from langgraph.types import Command
 
 from ._options import is_plain_function, require
@@ -61,17 +60,19 @@ class PIIRedactionMiddleware(WrapsModelCalls):
 
 
 def _redacted(request: ModelRequest[Any], placeholders: Placeholders) -> ModelRequest[Any]:
-    hide = partial(placeholders.hide, known={})
-    system = request.system_message and rewrite_message(request.system_message, hide)
-    messages = []
+    system, messages = request.system_message, []
+    if system:
+        rewrite_message(system, placeholders.learn)
     for message in request.messages:
-        if isinstance(message, AIMessage):
-            # A restored value can land where no detector finds it, here or in the tools' results.
+        if _RESTORED_KEY in message.response_metadata:
+            # The message that a restored value came from may have been trimmed since.
             metadata = dict(message.response_metadata)
-            if known := metadata.pop(_RESTORED_KEY, {}):
-                message = message.model_copy(update={"response_metadata": metadata})
-            hide = partial(placeholders.hide, known=known)
-        messages.append(rewrite_message(message, hide))
+            placeholders.learn_restored(metadata.pop(_RESTORED_KEY))
+            message = message.model_copy(update={"response_metadata": metadata})
+        messages.append(rewrite_message(message, placeholders.learn))
+    if placeholders.needed:
+        system = system and rewrite_message(system, placeholders.hide)
+        messages = [rewrite_message(message, placeholders.hide) for message in messages]
     return request.override(system_message=system, messages=messages)
 
 

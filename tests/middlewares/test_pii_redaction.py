@@ -2,7 +2,7 @@ import re
 from uuid import uuid4
 
 import pytest
-from langchain_core.messages import HumanMessage, RemoveMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
@@ -21,6 +21,13 @@ def placeholders(messages):
 
 def echo(prompt):
     return prompt[-1].text
+
+
+def seen_by_model(*messages, **options):
+    model = ScriptedModel(["好。"])
+    agent = build(model, PIIRedactionMiddleware(), checkpointer=None, **options)
+    agent.invoke({"messages": list(messages)})
+    return model.prompts[0]
 
 
 def test_only_the_model_sees_placeholders_also_after_a_restart(mode, store):
@@ -91,6 +98,92 @@ def test_a_restored_value_stays_hidden_where_no_detector_would_find_it():
     turn = Conversation(build(model, PIIRedactionMiddleware(), tools=[dial]), "t").send(PHONE)
     assert turn.text == f"dialled 9{PHONE}1"
     assert PHONE not in repr(model.prompts)
+
+
+@pytest.mark.parametrize(
+    ("written", "restored"),
+    [
+        ("[{0}](mailto:{0})", "[{0}](mailto:{0})"),
+        ("[[{0}]](mailto:[{0}])", "[{0}](mailto:{0})"),
+        ("[{0}](work)", "{0}(work)"),
+    ],
+)
+def test_a_markdown_link_keeps_its_brackets(written, restored):
+    agent = build([lambda prompt: written.format(echo(prompt)[1:-1])], PIIRedactionMiddleware())
+    assert Conversation(agent, "t").send(EMAIL).text == restored.format(EMAIL)
+
+
+def test_a_value_found_once_is_hidden_in_the_whole_prompt():
+    glued = f"20261225{PHONE}.txt"
+    prompt = seen_by_model(glued, f"{PHONE} {EMAIL}", AIMessage("好"), glued, system_prompt=glued)
+    phone, email = placeholders(prompt[2:3])
+    hidden = glued.replace(PHONE, phone)
+    assert [m.text for m in prompt] == [hidden, hidden, f"{phone} {email}", "好", hidden]
+
+
+def test_a_restored_value_stays_hidden_in_later_turns_once_its_source_is_trimmed():
+    model = ScriptedModel([lambda prompt: f"9{echo(prompt)}1", "好。", "好。"])
+    agent = build(model, PIIRedactionMiddleware())
+    chat = Conversation(agent, "t")
+    source = chat.send(PHONE).state["messages"][0]
+    agent.update_state(on_thread(), {"messages": [RemoveMessage(source.id)]})
+    chat.send("嗯")
+    chat.send(f"8{PHONE}")
+    (phone,) = placeholders(model.prompts[0])
+    assert [m.text for m in model.prompts[2]] == [f"9{phone}1", "嗯", "好。", f"8{phone}"]
+
+
+def test_a_letter_or_two_are_hidden_only_where_they_were_detected():
+    def initials(text):
+        return [{"type": "name", "start": 0, "end": 2}] if text.startswith("Li ") else []
+
+    agent = build(model := ScriptedModel([echo]), PIIRedactionMiddleware(detector=initials))
+    Conversation(agent, "t").send("Li Lists")
+    assert re.fullmatch(r"\[NAME_\w+\] Lists", model.prompts[0][0].text)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda v: {"content": [{"type": "document", "source": {"type": "text", "data": v}}]},
+        lambda v: {
+            "content": [{"type": "document", "source": {"type": "content", "content": [v]}}]
+        },
+        lambda v: {"content": [{"type": "json", "data": {"id": v}, "url": v}]},
+        lambda v: {"additional_kwargs": {"reasoning_content": v, "data": v}},
+        lambda v: {"invalid_tool_calls": [{"name": "f", "id": "1", "args": v, "error": v}]},
+    ],
+)
+def test_text_is_redacted_wherever_a_message_holds_it(fields):
+    def message(value):
+        return AIMessage(**{"content": "", "id": "m", **fields(value)})
+
+    reply, *_, question = seen_by_model(message(PHONE), PHONE)
+    assert reply == message(question.text) != message(PHONE)
+
+
+def test_an_older_text_file_block_is_redacted():
+    block = {"type": "file", "source_type": "text", "url": PHONE}
+    prompt = seen_by_model(HumanMessage([block]))
+    assert len(placeholders(prompt)) == 1
+    assert PHONE not in repr(prompt)
+
+
+def test_binary_payloads_are_left_whole():
+    data = f"AA/{PHONE}+A"
+    image = {"type": "image", "source": {"type": "base64", "data": data}}
+    blocks = [
+        image,
+        {"type": "document", "source": {"type": "content", "content": [image]}},
+        {"type": "media", "data": data, "mime_type": "audio/wav"},
+        {"type": "redacted_thinking", "data": data},
+    ]
+    assert seen_by_model(HumanMessage(blocks), PHONE)[0].content == blocks
+
+
+def test_a_speakers_name_is_hidden_in_a_form_that_providers_accept():
+    (message,) = seen_by_model(HumanMessage("你好", name=PHONE))
+    assert re.fullmatch(r"MOBILE_[0-9a-f]{6}", message.name)
 
 
 def test_thousands_of_values_each_come_back_as_themselves():
