@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,10 @@ from tests.stores import Store, new_postgres_database
 from tests.support import MODES, Chat, missing
 
 pytest_plugins = ["agentkit.testing", "pytester"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that LangChain has imported
 
 
 @pytest.fixture(autouse=True)

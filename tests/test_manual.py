@@ -5,10 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import langchain.agents.middleware
 import pytest
 
+import agentkit.middlewares
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(p for p in ROOT.glob("docs/*.md") if p.name != "qwen.md")]
+# The Qwen page needs a service, and has a test of its own.
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if page.name != "qwen.md" and "```python" in page.read_text(encoding="utf-8")
+]
 
 
 @pytest.fixture
@@ -24,3 +32,22 @@ def test_a_pages_examples_run(page, keyless):
     command = [sys.executable, "-X", "utf8", "examples.py"]
     done = subprocess.run(command, cwd=keyless, capture_output=True, encoding="utf-8", timeout=180)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_every_link_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                assert anchor in [title.lower().replace(" ", "-") for title in titles], page.name
+
+
+def test_the_python_names_for_javascript_users_exist():
+    page = (ROOT / "docs/writing-middleware.md").read_text("utf-8")
+    rows = page.partition("| JavaScript | Python |")[2].splitlines()
+    names = [name for row in rows for name in re.findall(r"`(\w+)`", "".join(row.split("|")[2:]))]
+    modules = agentkit, agentkit.middlewares, langchain.agents.middleware
+    assert len(names) > 20
+    assert [name for name in names if not any(name in each.__all__ for each in modules)] == []

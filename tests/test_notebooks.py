@@ -107,6 +107,7 @@ def execute(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_notebook_runs_with_no_key_and_says_so(name, execute):
     text = execute(name)

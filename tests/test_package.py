@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import langchain.agents
+import pytest
 from langgraph.graph.state import CompiledStateGraph
 
 import agentkit
@@ -60,3 +61,26 @@ def test_create_agent_takes_every_argument_of_langchains_and_returns_its_graph()
         is CompiledStateGraph
     )
     assert agent.invoke({"messages": "你好"})["messages"][-1].text == "好。"
+
+
+@pytest.mark.parametrize(
+    ("module", "code", "extra"),
+    [
+        ("fastapi", "import agentkit.server", "server"),
+        ("uvicorn", "from agentkit.demo.cli import main; exit(main(['demo', '--web']))", "server"),
+        ("psycopg", "import agentkit; agentkit.Ledger('postgresql://127.0.0.1/x')", "postgres"),
+        (
+            "redis",
+            "from agentkit.middlewares import RateLimitMiddleware as Limit;"
+            "Limit('1/day', storage='redis://127.0.0.1')",
+            "redis",
+        ),
+    ],
+    ids=["route", "web demo", "ledger", "rate limit"],
+)
+def test_a_missing_extra_names_its_install_command(module, code, extra, tmp_path):
+    (tmp_path / ".env").touch()  # ends the search for a key
+    command = [sys.executable, "-c", f"import sys; sys.modules[{module!r}] = None; {code}"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0
+    assert done.stderr.strip().endswith(f'pip install ".[{extra}]"')

@@ -53,8 +53,8 @@ def _serve(model: BaseChatModel | None, port: int, folder: Path) -> int:
 
         serve(model, port, folder)
     except (ImportError, OSError, OverflowError) as error:
-        hint = "" if isinstance(error, ImportError) else " Try another --port or --data."
-        print(f"agentkit: {error}.{hint}", file=sys.stderr)
+        hint = "" if isinstance(error, ImportError) else ". Try another --port or --data."
+        print(f"agentkit: {error}{hint}", file=sys.stderr)
         return 2
     return 0
 

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from agentkit._create_middleware import create_middleware
 from agentkit._intercept import HOOKS, NODE_HOOKS, WRAP_HOOKS, Middleware, StandIn, intercepted
-from agentkit.middlewares._steps import Steps
+from agentkit.middlewares._steps import Steps, pass_on
 
 
 class HookRecorder:
@@ -34,12 +34,8 @@ class HookRecorder:
     def probe(self, name: str) -> Middleware:
         """A middleware with all six hooks, which does nothing but record them."""
         hooks: dict[str, Any] = dict.fromkeys(NODE_HOOKS, lambda state, runtime: None)
-        hooks |= dict.fromkeys(WRAP_HOOKS, _pass_on)
+        hooks |= dict.fromkeys(WRAP_HOOKS, pass_on)
         return self.watch(create_middleware(name, **hooks))
-
-
-def _pass_on(request: Any) -> Steps[Any]:
-    return (yield request)
 
 
 @dataclass(frozen=True)
@@ -58,4 +54,4 @@ class _RecordedCall:
                 self.events.append(f"{event}:exit")
 
     def around_handler(self, request: Any) -> Steps[Any]:
-        return _pass_on(request)
+        return pass_on(request)

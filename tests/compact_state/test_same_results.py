@@ -4,6 +4,7 @@ import itertools
 from contextlib import ExitStack, suppress
 from uuid import uuid4
 
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from langchain.agents.middleware import SummarizationMiddleware
@@ -161,6 +162,7 @@ class Twins(RuleBasedStateMachine):
         self.connections.close()
 
 
+@pytest.mark.slow
 def test_compact_state_shows_what_ordinary_state_shows(store, monkeypatch):
     # So that short threads have snapshots too.
     monkeypatch.setattr("agentkit._compact_state._FEWEST_UPDATES_PER_SNAPSHOT", 7)

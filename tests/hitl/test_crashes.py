@@ -9,6 +9,18 @@ import pytest
 from agentkit import StaleAnswerError
 from tests.support import LOCATE, entries, pick, results
 
+# Each of these starts dozens of processes, so they cover every pair of settings, not every triple.
+EVERY_PAIR = pytest.mark.parametrize(
+    ("store", "mode", "nested"),
+    [
+        ("sqlite", "invoke", False),
+        ("sqlite", "ainvoke", True),
+        ("postgres", "invoke", True),
+        ("postgres", "ainvoke", False),
+    ],
+    indirect=["store", "mode"],
+)
+
 
 def payment(state):
     (entry,) = [entry for entry in entries(state) if entry["name"] == "pay"]
@@ -23,7 +35,8 @@ def answers_to(pending):
     ]
 
 
-@pytest.mark.parametrize("nested", [False, True], ids=["agent", "workflow"])
+@pytest.mark.slow
+@EVERY_PAIR
 def test_a_kill_at_every_point_of_resume(bank, nested):
     statuses = set()
     for point in itertools.count():
@@ -45,6 +58,10 @@ def test_a_kill_at_every_point_of_resume(bank, nested):
     assert statuses == {"ok", "unknown"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("store", "mode"), [("sqlite", "ainvoke"), ("postgres", "invoke")], indirect=True
+)
 def test_a_kill_at_every_point_of_send(bank):
     for point in itertools.count():
         bank = bank.on_new_thread()
@@ -59,7 +76,8 @@ def test_a_kill_at_every_point_of_send(bank):
     assert point > 10
 
 
-@pytest.mark.parametrize("nested", [False, True], ids=["agent", "workflow"])
+@pytest.mark.slow
+@EVERY_PAIR
 def test_a_kill_at_every_point_of_cancel(bank, nested):
     for point in itertools.count():
         bank = replace(bank, nested=nested).on_new_thread()

@@ -125,5 +125,6 @@ class Pauses(RuleBasedStateMachine):
         self.connections.close()
 
 
+@pytest.mark.slow
 def test_the_books_stay_true(store):
     explore(lambda: Pauses(store), examples=20, steps=15)
