@@ -13,7 +13,7 @@ from langgraph.graph.message import add_messages
 from agentkit.middlewares._state import PRIVATE
 from agentkit.middlewares.audit import append_entries
 
-_FEWEST_UPDATES_PER_SNAPSHOT = 150
+_FEWEST_UPDATES_PER_SNAPSHOT = 100
 
 
 class _Deltas(DeltaChannel[Any]):

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
@@ -163,29 +164,25 @@ def compact(folder: Path) -> Contender:
 
 
 def long(folder: Path, rounds: int) -> dict[str, list[float]]:
-    """A thread of 200 turns, against bare create_agent"""
-    contenders = {BARE: Contender(folder, stock=True), f"{THREE}, CompactState": compact(folder)}
-    sizes: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(4):  # the last 50 turns span a whole interval between snapshots
-        times = interleave({name: each.turn for name, each in contenders.items()}, 50)
-        for name, each in contenders.items():
-            sizes[name].append(each.megabytes())
+    """Threads of 200 turns, against bare create_agent"""
+    names, own, theirs = (BARE, f"{THREE}, CompactState"), [], []
+    for _ in range(rounds // 25 or 1):
+        contenders = dict(zip(names, (Contender(folder, stock=True), compact(folder)), strict=True))
+        sizes: dict[str, list[float]] = {name: [] for name in names}
+        for _ in range(4):  # the last 50 turns span a whole interval between snapshots
+            times = interleave({name: each.turn for name, each in contenders.items()}, 50)
+            for name, each in contenders.items():
+                sizes[name].append(each.megabytes())
+        theirs, own = theirs + times[BARE], own + times[names[1]]
     (*_, bare), (*_, ours) = sizes.values()
     print(f"  {'Smaller by':<52}{bare / ours:5.1f}x  {ours:.1f} MB against {bare:.0f}")
-    theirs, own = times.values()
     note = f"mean {1000 * mean(own):.0f} ms against {1000 * mean(theirs):.0f}"
     report("CPU in each of the last 50 turns", own, theirs, note)
     return sizes
 
 
 def very_long(folder: Path, rounds: int) -> None:
-    """The main three with CompactState for 2,000 turns, in a process of their own"""
-    process = multiprocessing.get_context("spawn").Process(target=_very_long, args=(folder,))
-    process.start()
-    process.join()
-
-
-def _very_long(folder: Path) -> None:
+    """The main three with CompactState for 2,000 turns"""
     contender, sizes = compact(folder), []
     for turns, more in ((200, 200), (2_000, 1_800)):
         (times,) = interleave({"": contender.turn}, more).values()
@@ -219,7 +216,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name in dict.fromkeys(chosen):
             print(parts[name].__doc__, flush=True)
-            results[name] = parts[name](Path(folder), options.rounds)
+            # A new process, or what earlier parts left in memory would slow the collector.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                results[name] = process.submit(parts[name], Path(folder), options.rounds).result()
     if options.chart:
         draw(results["short"], results["long"], options.chart)
 
