@@ -167,6 +167,7 @@ def calls_no_tool(request):
 @pytest.mark.parametrize(
     ("name", "reply"), [("05_browser_tools", calls_every_tool), ("04_approval", calls_no_tool)]
 )
+@pytest.mark.slow
 def test_a_key_switches_to_qwen_which_may_choose_differently(name, reply, execute):
     with FakeDashScope([reply] * 50, api_key=KEY) as server:
         text = execute(name, f"DASHSCOPE_API_KEY={KEY}\nDASHSCOPE_BASE_URL={server.base_url}\n")

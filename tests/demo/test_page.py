@@ -9,6 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.server.support import Server, body, cancelled, post, user
 from tests.support import missing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

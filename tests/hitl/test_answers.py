@@ -121,6 +121,7 @@ def outwait(call):
 
 
 @pytest.mark.parametrize("closer", ["resume", "recover", "send"])
+@pytest.mark.slow
 def test_a_question_past_its_deadline_closes_as_expired(paying, closer):
     chat, paid = paying(
         [tool_call("pay", amount=5), "好。"], {"expires_after": timedelta(seconds=1.5)}
@@ -136,6 +137,7 @@ def test_a_question_past_its_deadline_closes_as_expired(paying, closer):
     assert (paid, turn.text) == ([], "好。")
 
 
+@pytest.mark.slow
 def test_a_deadline_stays_put_and_a_timely_approval_outlives_a_crash(bank):
     bank = replace(bank, rule={"expires_after": timedelta(seconds=4)})
     bank.killed("never", "pending")  # starts the fork server ahead of the deadline
