@@ -1,5 +1,7 @@
 import gc
 import os
+from collections import defaultdict
+from zlib import crc32
 
 import pytest
 
@@ -7,6 +9,20 @@ from tests.stores import Store, new_postgres_database
 from tests.support import MODES, Chat, missing
 
 pytest_plugins = ["agentkit.testing", "pytester"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run one case of each test not slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        cases = defaultdict(list)
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                cases[item.nodeid.partition("[")[0]].append(item)
+        # Another case of each, so that every database and way of calling gets its turn.
+        items[:] = [each[crc32(name.encode()) % len(each)] for name, each in cases.items()]
 
 
 def pytest_collection_finish():
