@@ -16,6 +16,7 @@ from langchain.agents.middleware import (
 from agentkit._checks._middleware_list import is_foreign
 from agentkit._intercept import Middleware, has_hook, jump_targets
 from agentkit.middlewares import (
+    ApprovalMiddleware,
     AuditMiddleware,
     ClientToolMiddleware,
     HookTraceMiddleware,
@@ -24,6 +25,7 @@ from agentkit.middlewares import (
     TokenBudgetMiddleware,
     ToolCacheMiddleware,
     ToolCallRepairMiddleware,
+    ToolPolicyMiddleware,
 )
 from agentkit.middlewares._errors import AgentConfigError
 
@@ -37,7 +39,7 @@ def check_order(middleware: Sequence[Middleware]) -> None:
                 f"{inner.name} is listed after {outer.name}, so it would miss {loss}. List "
                 f"{inner.name} first."
             )
-    for doubts in (_late_audit, _late_budget, _leaks, _skipped_approval):
+    for doubts in (_late_audit, _late_guard, _idle_fallback, _leaks, _skipped_approval):
         for doubt in doubts(middleware):
             warnings.warn(doubt, stacklevel=_USERS_CALL)
 
@@ -69,13 +71,31 @@ def _late_audit(middleware: Sequence[Middleware]) -> Iterator[str]:
             yield f"{listed}, so failed model calls reach its sink but not its trail. {fix}"
 
 
-def _late_budget(middleware: Sequence[Middleware]) -> Iterator[str]:
+def _late_guard(middleware: Sequence[Middleware]) -> Iterator[str]:
     for outer, inner in combinations(middleware, 2):
+        listed, fix = f"{inner.name} is listed after {outer.name}", f"List {inner.name} first."
         tries_again = isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware)
         if tries_again and isinstance(inner, TokenBudgetMiddleware):
+            yield f"{listed}, so it counts only the last try, and its errors are retried. {fix}"
+        if isinstance(outer, ApprovalMiddleware) and isinstance(inner, ToolPolicyMiddleware):
+            yield f"{listed}, so people are asked to approve tools that the caller lacks. {fix}"
+        if isinstance(outer, PIIRedactionMiddleware) and _is_dynamic_prompt(inner):
+            yield f"{listed}, so personal data in its prompt reaches the model. {fix}"
+
+
+def _is_dynamic_prompt(middleware: Middleware) -> bool:
+    # The decorator makes a new class each time, so only its hook tells where it came from.
+    made_in = getattr(middleware.awrap_model_call, "__qualname__", "")
+    return made_in.startswith("dynamic_prompt.")
+
+
+def _idle_fallback(middleware: Sequence[Middleware]) -> Iterator[str]:
+    for outer, inner in combinations(middleware, 2):
+        hides_failure = isinstance(inner, ModelRetryMiddleware) and inner.on_failure != "error"
+        if hides_failure and isinstance(outer, ModelFallbackMiddleware):
             yield (
-                f"{inner.name} is listed after {outer.name}, so it counts only the last try, and "
-                f"an error that it raises is retried. List {inner.name} first."
+                f"{inner.name} turns its last failure into a reply, so {outer.name} never hears "
+                f"of it. Give {inner.name} on_failure='error'."
             )
 
 

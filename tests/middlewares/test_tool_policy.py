@@ -61,6 +61,7 @@ def test_calling_an_unknown_tool_does_not_reveal_the_hidden_ones():
 
 @pytest.mark.parametrize("policy_first", [True, False])
 @pytest.mark.parametrize(("proposed", "edited", "runs"), [(5, 900, []), (900, 5, [5])])
+@pytest.mark.filterwarnings("ignore:ToolPolicyMiddleware is listed after")
 def test_the_rule_judges_the_arguments_after_an_edit(talk, policy_first, proposed, edited, runs):
     pay, paid = payments()
     pair = [up_to_500(), ApprovalMiddleware("pay")][:: 1 if policy_first else -1]
@@ -74,6 +75,7 @@ def test_the_rule_judges_the_arguments_after_an_edit(talk, policy_first, propose
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))))
+@pytest.mark.filterwarnings("ignore:ToolPolicyMiddleware is listed after")
 def test_the_browser_never_gets_edited_arguments_that_the_rule_denies(order):
     layers = [up_to_500(), ApprovalMiddleware("buy"), ClientToolMiddleware()]
     script = [tool_call("buy", amount=5), "好。"]
