@@ -31,6 +31,7 @@ class LimitExceededError(AgentKitError):
 
 def missing_extra(feature: str, extra: str) -> ImportError:
     return ImportError(
-        f"{feature} needs agentkit's {extra!r} extra. In a clone of agentkit, run: "
+        f"{feature} needs agentkit's {extra!r} extra. If you installed from git, run: "
+        f'pip install "agentkit-middleware[{extra}] @ git+<its URL>". In a clone, run: '
         f'pip install ".[{extra}]"'
     )

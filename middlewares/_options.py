@@ -1,7 +1,7 @@
 """Check the options that several middleware take."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 from uuid import UUID
@@ -51,8 +51,17 @@ def read_tool_names(tools: Iterable[object], option: str) -> frozenset[str]:
     return frozenset(map(str, names))
 
 
-def caller_id(value: object, option: str) -> str:
-    """What a user's function made of the context. Other types' text may differ on each call."""
+def caller_id(identify: Callable[[Any], object], context: object, option: str) -> str:
+    """What a user's function makes of the context. Other types' text may differ on each call."""
+    try:
+        value = identify(context)
+    except (AttributeError, TypeError) as error:
+        if context is not None:
+            raise
+        raise HookMistakeError(
+            f"{option} reads the context, but this run has none. Pass context= to every run, "
+            "resumed ones too."
+        ) from error
     if not isinstance(value, str | int | UUID) or value == "":
         found = repr(value) if value in (None, "") else f"a {type(value).__name__}"
         raise HookMistakeError(

@@ -38,8 +38,7 @@ class Table:
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
-            style = "text-align:left;white-space:pre-wrap"
-            inner = (f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell in cells)
+            inner = (f'<{tag} style="{_style(cell)}">{html.escape(cell)}</{tag}>' for cell in cells)
             return f"<tr>{''.join(inner)}</tr>"
 
         body = "".join(line("td", row) for row in self._rows)
@@ -48,3 +47,9 @@ class Table:
             '<table class="tex2jax_ignore mathjax_ignore">'
             f"<thead>{line('th', self._columns)}</thead><tbody>{body}</tbody></table>"
         )
+
+
+def _style(cell: str) -> str:
+    # A long URL would push the other columns out of sight. Short words stay whole.
+    breaks = ";overflow-wrap:anywhere" if any(len(word) > 40 for word in cell.split()) else ""
+    return f"text-align:left;white-space:pre-wrap{breaks}"

@@ -100,5 +100,5 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
             raise
 
     def _take_turn(self, task: str, context: Any) -> float:
-        caller = caller_id(self._key(context), f"{self.name}'s key") if self._key else ""
+        caller = caller_id(self._key, context, f"{self.name}'s key") if self._key else ""
         return self._window.take_turn(task, f"{self.name}/{caller}")

@@ -106,7 +106,7 @@ class ToolCacheMiddleware(WrapsToolCalls):
 
     def _owner(self, request: ToolCallRequest) -> list[str] | None:
         if callable(self._scope):
-            return ["id", caller_id(self._scope(request.runtime.context), f"{self.name}'s scope")]
+            return ["id", caller_id(self._scope, request.runtime.context, f"{self.name}'s scope")]
         if self._scope == "everyone":
             return []
         thread_id = request.runtime.config.get("configurable", {}).get("thread_id")

@@ -83,4 +83,5 @@ def test_a_missing_extra_names_its_install_command(module, code, extra, tmp_path
     command = [sys.executable, "-c", f"import sys; sys.modules[{module!r}] = None; {code}"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert done.returncode != 0
+    assert f'pip install "agentkit-middleware[{extra}] @ git+' in done.stderr
     assert done.stderr.strip().endswith(f'pip install ".[{extra}]"')

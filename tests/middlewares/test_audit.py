@@ -361,6 +361,14 @@ def test_the_table_shows_text_as_text():
     assert "<script>" not in table._repr_html_()
 
 
+@pytest.mark.parametrize(("city", "cells"), [("北京", 0), ("x" * 100, 1)])
+def test_the_table_breaks_only_words_that_would_not_fit(city, cells):
+    agent = build(
+        [tool_call("get_weather", city=city), "好。"], AuditMiddleware(), tools=[get_weather]
+    )
+    assert audit_table(invoke(agent)["audit"])._repr_html_().count("overflow-wrap") == cells
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

@@ -147,6 +147,15 @@ def test_several_limits_sit_in_one_agent():
         Conversation(agent, "no context").send("你好")
 
 
+@pytest.mark.parametrize("key", [lambda caller: caller.user, lambda caller: caller["user"]])
+def test_a_forgotten_context_is_named(key):
+    agent = build(["好。"], RateLimitMiddleware("9/hour", key=key))
+    with pytest.raises(AgentConfigError, match=r"key reads the context.*Pass context="):
+        Conversation(agent, "no context").send("你好")
+    with pytest.raises((AttributeError, TypeError)):
+        Conversation(agent, "another mistake", context=7).send("你好")
+
+
 @pytest.mark.parametrize(
     ("options", "culprit"),
     [

@@ -81,6 +81,8 @@ def test_runs_with_no_thread_share_nothing():
 def test_a_scope_that_finds_no_caller_is_an_error():
     with pytest.raises(AgentConfigError, match="scope returned None"):
         Search(ToolCacheMiddleware("search", scope=lambda context: context)).ask()
+    with pytest.raises(AgentConfigError, match="scope reads the context"):
+        Search(ToolCacheMiddleware("search", scope=lambda context: context.user)).ask()
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
