@@ -16,7 +16,7 @@ from agentkit.middlewares.audit import append_entries
 _FEWEST_UPDATES_PER_SNAPSHOT = 100
 
 
-class _Deltas(DeltaChannel[Any]):
+class Deltas(DeltaChannel[Any]):
     @property
     def snapshot_frequency(self) -> int:
         """Any fixed interval would make the snapshots' total size quadratic."""
@@ -33,12 +33,20 @@ class _Deltas(DeltaChannel[Any]):
 
 def _add_writes(messages: list[Any], writes: Sequence[Any]) -> list[Any]:
     """`add_messages` for each write in turn. Those that remove nothing can go in as one."""
-    lists = [convert_to_messages(w if isinstance(w, list) else [w]) for w in writes]
+    lists = [convert_to_messages(_as_list(write)) for write in writes]
     merged: Any = messages
     for removes, group in groupby(lists, lambda w: any(isinstance(m, RemoveMessage) for m in w)):
         for write in group if removes else [list(chain.from_iterable(group))]:
             merged = add_messages(merged, _with_lasting_ids(merged, write))
     return list(merged)
+
+
+def _as_list(write: Any) -> list[Any]:
+    match write:
+        # A lone (role, content) pair comes back from storage as a list.
+        case ["user" | "human" | "assistant" | "ai" | "system" | "developer", str() | list()]:
+            return [write]
+    return write if isinstance(write, list) else [write]
 
 
 def _with_lasting_ids(history: list[Any], new: list[BaseMessage]) -> list[Any]:
@@ -77,6 +85,6 @@ class CompactState(AgentState[Any]):
         ```
     """
 
-    messages: Required[Annotated[list[AnyMessage], _Deltas(_add_writes)]]
-    audit: NotRequired[Annotated[list[dict[str, Any]], PRIVATE, _Deltas(_append_entries)]]
-    hook_trace: NotRequired[Annotated[list[dict[str, Any]], PRIVATE, _Deltas(_extend)]]
+    messages: Required[Annotated[list[AnyMessage], Deltas(_add_writes)]]
+    audit: NotRequired[Annotated[list[dict[str, Any]], PRIVATE, Deltas(_append_entries)]]
+    hook_trace: NotRequired[Annotated[list[dict[str, Any]], PRIVATE, Deltas(_extend)]]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from agentkit._checks._compaction import check_compaction
 from agentkit._checks._hooks import Rules, checked
 from agentkit._checks._middleware_list import check_names, check_tool_rules
 from agentkit._checks._order import check_order
@@ -19,6 +20,7 @@ def build_checked(
     check_names(middleware)
     declared = declarations(middleware, state_schema)
     check_reducers(declared)
+    check_compaction(declared)
     check_order(middleware)
     rules = Rules(
         state_keys=frozenset(declared),

@@ -7,14 +7,16 @@ from typing import Annotated, NotRequired
 
 import langchain.agents
 import pytest
+from langchain.agents.middleware import AgentState
 from langchain_core.messages import HumanMessage, RemoveMessage
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import Overwrite
 
 import agentkit
 import agentkit.middlewares as pack
-from agentkit import CompactState, create_middleware
+from agentkit import AgentConfigError, CompactState, create_middleware
 from agentkit.testing import ScriptedModel, tool_call
 from tests.support import LOCATE, build, entries, get_weather, on_thread, payments
 
@@ -117,6 +119,67 @@ def test_bare_text_keeps_its_id_so_that_it_can_be_removed(store, request):
         assert len({message.id for message in said}) == 5
         agent.update_state(thread, {"messages": [RemoveMessage(said[1].id)]})
         assert agent.get_state(thread).values["messages"] == [said[0], *said[2:]]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "你好",
+        ["你好", "在吗"],
+        ("user", "你好"),
+        ("human", [{"type": "text", "text": "你好"}]),
+        [("system", "简短些"), ("user", "你好")],
+        {"role": "user", "content": "你好"},
+    ],
+    ids=["text", "texts", "pair", "pair with blocks", "pairs", "dict"],
+)
+def test_every_form_of_a_message_reads_back_as_in_ordinary_state(said):
+    def history(schema):
+        bye = create_middleware("bye", after_agent=lambda *_: {"messages": ("assistant", "再见")})
+        agent = build(["好。"], bye, state_schema=schema)
+        returned = agent.invoke({"messages": said}, on_thread())["messages"]
+        assert agent.get_state(on_thread()).values["messages"] == returned
+        return [(message.type, message.content) for message in returned]
+
+    assert history(CompactState) == history(None)
+
+
+def test_a_thread_given_bare_text_switches_back_once_its_messages_are_stored_whole(store, request):
+    thread = on_thread(request.node.name)
+    with store.open() as db:
+        compact, ordinary = (
+            build(ScriptedModel(["好。"], repeat=True), checkpointer=db.saver, state_schema=schema)
+            for schema in (CompactState, None)
+        )
+        first = compact.invoke({"messages": "删"}, thread)["messages"][0]
+        compact.invoke({"messages": [RemoveMessage(first.id)]}, thread)
+        messages = compact.invoke({"messages": ("user", "留")}, thread)["messages"]
+        compact.update_state(thread, {"messages": Overwrite(messages)})
+        assert ordinary.get_state(thread).values["messages"] == messages
+        assert ordinary.invoke({"messages": "再问"}, thread)["messages"][:-2] == messages
+
+
+def test_a_schema_that_would_turn_it_off_is_refused():
+    class Mine(AgentState):
+        note: NotRequired[str]
+
+    class Off(CompactState, Mine): ...
+
+    class On(Mine, pack.AuditState, CompactState): ...
+
+    with pytest.raises(AgentConfigError, match=r"Off .* turns CompactState off"):
+        build([], state_schema=Off)
+    with pytest.raises(AgentConfigError, match="turns CompactState off"):
+        build([], create_middleware("mine", state_schema=On))
+    build([], create_middleware("mine", state_schema=On), pack.AuditMiddleware(), state_schema=On)
+
+
+def test_it_does_not_take_over_a_key_of_the_users_own():
+    class Mine(AgentState):
+        audit: Annotated[list[str], operator.add]
+
+    with pytest.raises(AgentConfigError, match=r"Mine .* declares 'audit'.* Rename"):
+        build([], create_middleware("mine", state_schema=Mine), state_schema=CompactState)
 
 
 def test_a_message_that_is_removed_and_sent_again_moves_to_the_end():
