@@ -49,6 +49,9 @@ class Journal(Protocol):
     under_review: Mapping[str, Mapping[str, Any]]
     """The calls that a person has been asked to approve, each with its question as stored."""
 
+    reviews_under_way: set[str]
+    """The thread and namespace of each async call that is now inside its approval."""
+
     client_tools: list[Definition] | None
     """Replaces the thread's client tools at the next model call, once open calls are done."""
 

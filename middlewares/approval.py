@@ -20,6 +20,7 @@ from ._approval_rules import DECISIONS, ApprovalRule, ApprovalTarget, read_rules
 from ._call_record import CANCELLED_UNRUN, EXPIRED, CallRecord, call_or_cancel
 from ._messages import with_call_ids
 from ._run_once import RunOnce
+from ._siblings import sparing_approved_calls
 from ._steps import AsyncToolHandler, Steps, ToolHandler, ToolResult, WrapsModelCalls, arun, run
 from .client_tool import client_definition
 
@@ -63,12 +64,14 @@ class ApprovalMiddleware(WrapsModelCalls):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: AsyncToolHandler
     ) -> ToolResult:
-        if (review := self._review(request)) is None:
-            return await handler(request)
-        ask = review.protocol.awrap_tool_call
-        return await arun(
-            review.decide(), lambda r: ask(r, lambda r: arun(review.execute(r), handler))
-        )
+        review = self._review(request)
+        async with sparing_approved_calls(CallRecord.of(request), reviewed=review is not None):
+            if review is None:
+                return await handler(request)
+            ask = review.protocol.awrap_tool_call
+            return await arun(
+                review.decide(), lambda r: ask(r, lambda r: arun(review.execute(r), handler))
+            )
 
     def _review(self, request: ToolCallRequest) -> "_Review | None":
         record = CallRecord.of(request)

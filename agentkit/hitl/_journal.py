@@ -96,6 +96,7 @@ class RunJournal:
         }
         self._decisions = {task: answers[q.id] for task, q in reviews.items() if q.id in answers}
         self.client_tools: list[Definition] | None = None
+        self.reviews_under_way: set[str] = set()
         self.running: set[str] = set()
         self.control = RunControl()
         self.failure: Exception | None = None

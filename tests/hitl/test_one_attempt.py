@@ -1,14 +1,18 @@
 """An approved tool that fails, is retried or pauses itself."""
 
+import asyncio
+import threading
+import time
+
 import langchain.agents
 import pytest
 from langchain.agents.middleware import AgentMiddleware, AgentState, ToolRetryMiddleware
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
-from langchain_core.tools import tool
+from langchain_core.tools import StructuredTool, tool
 from langgraph.types import Command, interrupt
 
-from agentkit import StaleAnswerError
+from agentkit import Conversation, StaleAnswerError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.testing import tool_call
 from tests.support import build, entries, on_thread, pick, results
@@ -139,3 +143,67 @@ def test_a_pause_after_the_tool_replays_its_result_and_its_update(db, durable, o
     state = chat.resume(question.answer(True)).state
     assert (paid, state["balance"]) == ([5], -5)
     assert pick(entries(state)[0], "result", "by") == ("已付", "li")
+
+
+def slow_payment_beside_a_failure(is_async=False):
+    """`notify` raises once, while `pay` is running."""
+    paying, paid, tries = threading.Event(), [], []
+
+    def finish(amount):
+        paid.append(amount)
+        return "已付"
+
+    def pay(amount: int) -> str:
+        """Pay."""
+        paying.set()
+        time.sleep(0.3)
+        return finish(amount)
+
+    async def apay(amount: int) -> str:
+        paying.set()
+        await asyncio.sleep(0.3)
+        return finish(amount)
+
+    def notify(to: str) -> str:
+        """Notify."""
+        assert paying.wait(30)
+        if to not in tries:
+            tries.append(to)
+            raise TimeoutError
+        return "已通知"
+
+    return StructuredTool.from_function(pay, apay if is_async else None), notify, paid
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_approved_tool_finishes_though_calls_beside_it_raise(db, durable, is_async):
+    class SecondApproval(ApprovalMiddleware): ...
+
+    pay, notify, paid = slow_payment_beside_a_failure(is_async)
+    calls = [tool_call("pay", amount=5), tool_call("notify", to="甲"), tool_call("notify", to="乙")]
+    stack = AuditMiddleware(), ApprovalMiddleware("notify"), SecondApproval("pay")
+    chat = durable(build([calls, "好。"], *stack, tools=[pay, notify], checkpointer=db.saver))
+    answers = [call.approve() for call in chat.send("付款").pending]
+    with pytest.raises(TimeoutError):
+        chat.resume(*answers)
+    assert paid == [5]
+    state = chat.recover().state
+    assert (results(state)[0].text, paid) == ("已付", [5])
+    assert [entry["status"] for entry in entries(state)] == ["ok", "error", "error"]
+
+
+@pytest.mark.parametrize("where", [{}, {"thread_id": "its own", "checkpoint_ns": ""}])
+async def test_an_error_inside_an_approved_sub_agent_does_not_wait_for_that_agent(where):
+    unasked = ApprovalMiddleware({"pay": {"when": lambda request: False}})
+    inner = build(PAY, unasked, tools=[flaky()[0]], checkpointer=None)
+
+    async def delegate(runtime: ToolRuntime) -> str:
+        """Have the cashier pay."""
+        config = {"configurable": {**runtime.config["configurable"], **where}}
+        return (await inner.ainvoke({"messages": "付款"}, config))["messages"][-1].text
+
+    outer = build([tool_call("delegate"), "好。"], ApprovalMiddleware("delegate"), tools=[delegate])
+    chat = Conversation(outer, "t")
+    (call,) = (await chat.asend("付款")).pending
+    with pytest.raises(TimeoutError, match="银行"):
+        await asyncio.wait_for(chat.aresume(call.approve()), 10)
