@@ -22,7 +22,9 @@ def check_compaction(declared: Mapping[str, list[Declaration]]) -> None:
         )
     for key, reducer in _PACKS_REDUCERS.items():
         *earlier, final = declared[key]
-        for each in earlier if _is_compact(final) else ():
+        if not _is_compact(final):  # a subclass has taken the key back
+            continue
+        for each in earlier:
             if not _is_compact(each) and reducer not in each.extras:
                 raise AgentConfigError(
                     f"{each.where} declares {key!r}, a key that CompactState keeps for agentkit's "

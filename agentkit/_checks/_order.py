@@ -39,7 +39,7 @@ def check_order(middleware: Sequence[Middleware]) -> None:
                 f"{inner.name} is listed after {outer.name}, so it would miss {loss}. List "
                 f"{inner.name} first."
             )
-    for doubts in (_late_audit, _late_guard, _idle_fallback, _leaks, _skipped_approval):
+    for doubts in (_listed_late, _idle_fallback, _leaks, _skipped_approval):
         for doubt in doubts(middleware):
             warnings.warn(doubt, stacklevel=_USERS_CALL)
 
@@ -57,30 +57,24 @@ def _limits_the_model(middleware: Middleware) -> bool:
     return isinstance(middleware, RateLimitMiddleware) and middleware._counts_model
 
 
-def _late_audit(middleware: Sequence[Middleware]) -> Iterator[str]:
+def _listed_late(middleware: Sequence[Middleware]) -> Iterator[str]:
     for outer, inner in combinations(middleware, 2):
-        if not isinstance(inner, AuditMiddleware):
-            continue
-        listed, fix = f"{inner.name} is listed after {outer.name}", f"List {inner.name} first."
-        if _answers_tool_calls(outer):
-            yield (
-                f"{listed}, so calls that {outer.name} answers are recorded late, and some only "
-                f"as unknown. {fix}"
-            )
-        if isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware):
-            yield f"{listed}, so failed model calls reach its sink but not its trail. {fix}"
+        for harm in _harms(outer, inner):
+            yield f"{inner.name} is listed after {outer.name}, so {harm}. List {inner.name} first."
 
 
-def _late_guard(middleware: Sequence[Middleware]) -> Iterator[str]:
-    for outer, inner in combinations(middleware, 2):
-        listed, fix = f"{inner.name} is listed after {outer.name}", f"List {inner.name} first."
-        tries_again = isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware)
-        if tries_again and isinstance(inner, TokenBudgetMiddleware):
-            yield f"{listed}, so it counts only the last try, and its errors are retried. {fix}"
-        if isinstance(outer, ApprovalMiddleware) and isinstance(inner, ToolPolicyMiddleware):
-            yield f"{listed}, so people are asked to approve tools that the caller lacks. {fix}"
-        if isinstance(outer, PIIRedactionMiddleware) and _is_dynamic_prompt(inner):
-            yield f"{listed}, so personal data in its prompt reaches the model. {fix}"
+def _harms(outer: Middleware, inner: Middleware) -> Iterator[str]:
+    tries_again = isinstance(outer, ModelRetryMiddleware | ModelFallbackMiddleware)
+    if isinstance(inner, AuditMiddleware) and _answers_tool_calls(outer):
+        yield f"calls that {outer.name} answers are recorded late, and some only as unknown"
+    if tries_again and isinstance(inner, AuditMiddleware):
+        yield "failed model calls reach its sink but not its trail"
+    if tries_again and isinstance(inner, TokenBudgetMiddleware):
+        yield "it counts only the last try, and its errors are retried"
+    if isinstance(outer, ApprovalMiddleware) and isinstance(inner, ToolPolicyMiddleware):
+        yield "people are asked to approve tools that the caller lacks"
+    if isinstance(outer, PIIRedactionMiddleware) and _is_dynamic_prompt(inner):
+        yield "personal data in its prompt reaches the model"
 
 
 def _is_dynamic_prompt(middleware: Middleware) -> bool:

@@ -145,7 +145,7 @@ def test_a_pause_after_the_tool_replays_its_result_and_its_update(db, durable, o
     assert pick(entries(state)[0], "result", "by") == ("已付", "li")
 
 
-def slow_payment_beside_a_failure(is_async=False):
+def slow_payment_beside_a_failure(is_async):
     """`notify` raises once, while `pay` is running."""
     paying, paid, tries = threading.Event(), [], []
 
