@@ -1,22 +1,22 @@
 """Browser tools, human approval and an audit trail for LangChain agents."""
 
 from agentkit._agent import create_agent
+from agentkit._calls.gate import current_call
 from agentkit._compact_state import CompactState
-from agentkit._core import (
+from agentkit._create_middleware import create_middleware
+from agentkit._errors import (
     AgentConfigError,
     AgentKitError,
     InvalidAnswerError,
     LimitExceededError,
     NotAllowedError,
     OutcomeUnknownError,
-    Placement,
     StaleAnswerError,
     ThreadBusyError,
-    current_call,
-    refuse_model_call,
 )
-from agentkit._create_middleware import create_middleware
 from agentkit._ledger import Ledger
+from agentkit._model_calls import refuse_model_call
+from agentkit._placement import Placement
 from agentkit.hitl import Conversation, Inbox
 
 __all__ = [

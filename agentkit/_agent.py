@@ -20,8 +20,9 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer
 
+from agentkit._calls.gate import WrapsToolCalls, inherits_hook
 from agentkit._checks import build_checked
-from agentkit._core import WrapsToolCalls, inherits_hook, note_gated_first
+from agentkit._state import note_gated_first
 from agentkit._upstream import has_hook
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names

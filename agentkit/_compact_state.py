@@ -10,7 +10,7 @@ from langchain_core.messages import AnyMessage, BaseMessage, RemoveMessage, conv
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.graph.message import add_messages
 
-from agentkit._core import PRIVATE
+from agentkit._state import PRIVATE
 from agentkit._upstream import is_a_summary
 from agentkit.middlewares.audit import append_writes, bound_of
 

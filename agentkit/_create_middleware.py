@@ -16,20 +16,11 @@ from langchain.agents.middleware import (
 from langchain.agents.middleware.types import JumpTo
 from langchain_core.tools import BaseTool
 
-from agentkit._core import (
-    NODE_HOOKS,
-    WRAP_HOOKS,
-    AgentConfigError,
-    HookMistakeError,
-    Placements,
-    Steps,
-    Wait,
-    accepts,
-    arun,
-    read_placements,
-    relay,
-    run,
-)
+from agentkit._errors import AgentConfigError, HookMistakeError
+from agentkit._intercept import NODE_HOOKS, WRAP_HOOKS
+from agentkit._options import accepts
+from agentkit._placement import Placements, read_placements
+from agentkit._steps import Steps, Wait, arun, relay, run
 from agentkit._upstream import declared_jumps
 
 NodeHook: TypeAlias = Callable[[Any, Runtime[Any]], Any]

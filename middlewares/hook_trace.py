@@ -15,16 +15,12 @@ from langchain.agents.middleware import (
 )
 from langgraph.types import Command
 
-from .._core import (
-    OUTPUT_ONLY,
-    AgentConfigError,
-    Steps,
-    ToolResult,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    latest,
-    with_update,
-)
+from .._calls.gate import WrapsToolCalls
+from .._errors import AgentConfigError
+from .._messages import ToolResult, with_update
+from .._model_calls import WrapsModelCalls
+from .._state import OUTPUT_ONLY, latest
+from .._steps import Steps
 
 # LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
 # outermost tracer of a task collects the visits of the inner ones and writes them all.

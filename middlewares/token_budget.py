@@ -17,22 +17,14 @@ from langchain_core.outputs import LLMResult
 from langgraph.channels import UntrackedValue
 from langgraph.types import Command
 
-from .._core import (
-    DELIVERY_SOURCE,
-    OUTPUT_ONLY,
-    PRIVATE,
-    LimitExceededError,
-    Placement,
-    Placements,
-    Steps,
-    WrapsModelCalls,
-    is_count,
-    latest,
-    refuse_model_call,
-    require,
-    to_json,
-    watching,
-)
+from .._errors import LimitExceededError
+from .._messages import DELIVERY_SOURCE
+from .._model_calls import WrapsModelCalls, refuse_model_call, watching
+from .._options import is_count, require
+from .._placement import Placement, Placements
+from .._state import OUTPUT_ONLY, PRIVATE, latest
+from .._steps import Steps
+from .._text import to_json
 from .audit import AuditMiddleware
 
 # A token for each Chinese character and for three of English: more than tokenizers count.

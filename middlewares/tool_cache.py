@@ -16,24 +16,13 @@ from langgraph.cache.base import BaseCache, FullKey
 from langgraph.cache.memory import InMemoryCache
 from langgraph.errors import GraphInterrupt
 
-from .._core import (
-    Arguments,
-    Call,
-    Gate,
-    Parameters,
-    Steps,
-    ToolResult,
-    Wait,
-    WrapsToolCalls,
-    caller_id,
-    is_plain_function,
-    message_in,
-    pass_on,
-    plain,
-    read_tool_names,
-    require,
-    seconds,
-)
+from .._calls.arguments import Arguments, Parameters
+from .._calls.call import Call
+from .._calls.gate import Gate, WrapsToolCalls
+from .._messages import ToolResult, message_in
+from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
+from .._steps import Steps, Wait, pass_on
+from .._text import plain
 from .client_tool import browser_tool
 
 logger = logging.getLogger("agentkit")

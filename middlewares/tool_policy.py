@@ -8,20 +8,12 @@ from typing import Any, cast
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
 
-from .._core import (
-    Placement,
-    Placements,
-    Steps,
-    ToolResult,
-    Wait,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    current_call,
-    is_plain_function,
-    offering_only,
-    permitted,
-    require,
-)
+from .._calls.gate import WrapsToolCalls, current_call
+from .._messages import ToolResult
+from .._model_calls import WrapsModelCalls, offering_only, permitted
+from .._options import is_plain_function, require
+from .._placement import Placement, Placements
+from .._steps import Steps, Wait
 from .._upstream import unknown_tool_error
 from .approval import ApprovalMiddleware
 

@@ -3,7 +3,6 @@ import inspect
 import subprocess
 import sys
 import tomllib
-from importlib import import_module
 from pathlib import Path
 
 import langchain.agents
@@ -47,21 +46,15 @@ def test_imports_point_one_way():
 
 @pytest.mark.parametrize("guard", ["rate_limit", "tool_policy.py"])
 def test_the_packs_guards_know_no_more_of_a_call_than_a_users_can(guard):
-    """By name, as import-linter sees only that they import the core."""
-    machinery = ("_call", "_gate", "_execution", "_arguments", "_decisions", "_run", "_model_calls")
-    modules = [vars(import_module(f"agentkit._core.{name}")) for name in machinery]
-    private = {name for names in modules for name in names} - set(agentkit.__all__)
-    private -= {"Steps", "ToolResult", "Wait"}  # which those modules only import
     path = ROOT / "middlewares" / guard
     used = {
         alias.name
         for file in ([path] if path.is_file() else path.glob("*.py"))
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-        if isinstance(node, ast.ImportFrom) and node.module == "_core"
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("_calls")
         for alias in node.names
     }
-    assert "current_call" in used
-    assert not used & private
+    assert used == {"current_call", "WrapsToolCalls"}
 
 
 def test_the_wheel_lists_every_package():

@@ -6,6 +6,7 @@ A failure here after an upgrade names the assumption that no longer holds.
 import asyncio
 import inspect
 import operator
+import re
 import threading
 from datetime import UTC, datetime, timedelta
 from functools import wraps
@@ -697,4 +698,6 @@ def test_an_agent_says_that_it_is_one_and_runs_a_call_written_in_the_models_name
 def test_every_assumption_is_tested_here():
     source = inspect.getsource(inspect.getmodule(agent))
     only_types = {"Graph", "Middleware", "StoredTask", "Writes"}
-    assert {name for name in up.__all__ if f"up.{name}" not in source} == only_types
+    defined = re.findall(r"^(?:def |class )?([A-Za-z]\w+)[(: ]", inspect.getsource(up), re.M)
+    names = {name for name in defined if hasattr(up, name)}
+    assert {name for name in names if f"up.{name}" not in source} == only_types

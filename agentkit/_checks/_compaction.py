@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from agentkit._checks._reducers import Declaration
 from agentkit._compact_state import Deltas
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit.middlewares.audit import append_entries
 
 _PACKS_REDUCERS = {"audit": append_entries, "hook_trace": operator.add}

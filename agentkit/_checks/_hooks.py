@@ -11,19 +11,13 @@ from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, 
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command
 
-from agentkit._core import (
-    HOOKS,
-    NODE_HOOKS,
-    Gate,
-    HookMistakeError,
-    Steps,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    inherits_hook,
-    intercepted,
-    mark_model_calls,
-    message_in,
-)
+from agentkit._calls.gate import Gate, WrapsToolCalls, inherits_hook
+from agentkit._calls.run import mark_model_calls
+from agentkit._errors import HookMistakeError
+from agentkit._intercept import HOOKS, NODE_HOOKS, intercepted
+from agentkit._messages import message_in
+from agentkit._model_calls import WrapsModelCalls
+from agentkit._steps import Steps
 from agentkit._upstream import Middleware, StandIn, defines, has_hook, jump_targets
 
 _ABSENT = object()

@@ -9,7 +9,8 @@ from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddlewar
 
 from agentkit._checks._hooks import is_packs_hook
 from agentkit._checks._typos import is_typo
-from agentkit._core import WRAP_HOOKS, AgentConfigError
+from agentkit._errors import AgentConfigError
+from agentkit._intercept import WRAP_HOOKS
 from agentkit._upstream import Graph, Middleware, backend_tools, has_hook
 from agentkit.middlewares import (
     ApprovalMiddleware,

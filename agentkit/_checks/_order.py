@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
-from agentkit._core import AgentConfigError, Placement, describe, read_placements
+from agentkit._errors import AgentConfigError
+from agentkit._placement import Placement, read_placements
+from agentkit._text import describe
 from agentkit._upstream import Middleware
 
 

@@ -18,7 +18,7 @@ from langchain.agents.middleware import AgentState
 from langgraph.channels import BaseChannel, LastValue
 from langgraph.errors import InvalidUpdateError
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit._upstream import Graph, Middleware
 
 

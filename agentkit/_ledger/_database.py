@@ -10,7 +10,7 @@ from weakref import WeakSet
 import sqlalchemy as sql
 from sqlalchemy.exc import SQLAlchemyError
 
-from agentkit._core import AgentKitError
+from agentkit._errors import AgentKitError
 from agentkit._ledger._schema import ledger, migrate, questions, runs
 
 if TYPE_CHECKING:

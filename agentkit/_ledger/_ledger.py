@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from agentkit._core import ThreadBusyError
+from agentkit._errors import ThreadBusyError
 from agentkit._ledger._store import Index
 
 if TYPE_CHECKING:

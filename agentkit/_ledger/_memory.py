@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 
-from agentkit._core import now
+from agentkit._clock import now
 from agentkit._ledger._store import RECEIVED, REMEMBERED, QuestionRow, Row, lost_hold, tombstone
 
 _MAX_RECEIPTS = 10_000

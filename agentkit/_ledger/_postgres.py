@@ -18,7 +18,7 @@ import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.exc import SQLAlchemyError
 
-from agentkit._core import AgentConfigError, AgentKitError, missing_extra
+from agentkit._errors import AgentConfigError, AgentKitError, missing_extra
 from agentkit._ledger._database import Database
 from agentkit._ledger._hold import TRUSTED_SECONDS, Hold, digest, new_number
 from agentkit._ledger._schema import holds

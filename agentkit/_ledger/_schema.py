@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sql
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 
 VERSION = 2
 

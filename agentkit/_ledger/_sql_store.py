@@ -8,7 +8,8 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.exc import IntegrityError
 
-from agentkit._core import ThreadBusyError, now
+from agentkit._clock import now
+from agentkit._errors import ThreadBusyError
 from agentkit._ledger._database import Database
 from agentkit._ledger._index import QUESTION_ROWS
 from agentkit._ledger._schema import VERSION, decisions, ledger, questions, runs

@@ -10,7 +10,7 @@ import sqlalchemy as sql
 from filelock import FileLock, Timeout
 from sqlalchemy.dialects import sqlite
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit._ledger._database import Database
 from agentkit._ledger._hold import Hold, new_number
 from agentkit._ledger._schema import holds

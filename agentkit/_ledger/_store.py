@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from agentkit._core import ThreadBusyError
+from agentkit._errors import ThreadBusyError
 
 BAD_URL = "The ledger's URL must look like sqlite:///ledger.db or postgresql://user:password@host/database."
 RECEIVED = "received"

@@ -5,7 +5,7 @@ import re
 import sqlalchemy as sql
 from sqlalchemy.exc import ArgumentError
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit._ledger._database import Database
 from agentkit._ledger._postgres import Postgres
 from agentkit._ledger._sqlite import Sqlite

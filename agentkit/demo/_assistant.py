@@ -9,7 +9,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from pydantic import Field
 
 from agentkit import create_agent
-from agentkit._core import signed_status
+from agentkit._messages import signed_status
 from agentkit._upstream import Graph
 from agentkit.demo._refunds import REFUND_RULE, refund
 from agentkit.middlewares import (

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import Conversation, InvalidAnswerError
-from agentkit._core import describe, printable
+from agentkit._text import describe, printable
 from agentkit.demo._assistant import build_assistant, what_came_of
 from agentkit.hitl import Answer, PendingCall, Turn, ask_in_terminal
 from agentkit.middlewares import audit_table

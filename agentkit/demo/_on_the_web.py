@@ -10,7 +10,7 @@ from pathlib import Path
 from langchain_core.language_models import BaseChatModel
 
 from agentkit import Inbox, Ledger
-from agentkit._core import missing_extra
+from agentkit._errors import missing_extra
 from agentkit._upstream import Graph
 from agentkit.demo._assistant import build_assistant
 from agentkit.demo._refunds import STAFF

@@ -9,7 +9,7 @@ from pathlib import Path
 from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 
-from agentkit._core import printable
+from agentkit._text import printable
 from agentkit.demo._in_terminal import chat_freely, play_script
 from agentkit.tongyi import chat_tongyi, find_api_key
 

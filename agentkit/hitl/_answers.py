@@ -3,18 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from agentkit._core import (
-    DECISION_KEY,
-    Decision,
-    InvalidAnswerError,
-    NotAllowedError,
-    Parameters,
-    StaleAnswerError,
-    check_json_arguments,
-    mismatches,
-    read_decision,
-    shorten,
-)
+from agentkit._calls.arguments import Parameters, check_json_arguments
+from agentkit._calls.decisions import DECISION_KEY, Decision, read_decision
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError
+from agentkit._json_schema import mismatches
+from agentkit._text import shorten
 from agentkit._upstream import arguments_schema_in, backend_tools
 from agentkit.hitl._question import Question
 from agentkit.hitl._types import Answer

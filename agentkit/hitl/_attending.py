@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
-from agentkit._core import Steps, Wait, now
+from agentkit._clock import now
+from agentkit._steps import Steps, Wait
 from agentkit.hitl._books import Books
 from agentkit.hitl._case import Case
 from agentkit.hitl._thread import Thread

@@ -5,7 +5,10 @@ from collections.abc import Callable, Collection
 from datetime import datetime
 from typing import Any
 
-from agentkit._core import Attempt, Call, NotAllowedError, idempotency_key, now
+from agentkit._calls.call import Call, idempotency_key
+from agentkit._calls.run import Attempt
+from agentkit._clock import now
+from agentkit._errors import NotAllowedError
 from agentkit.hitl._answers import arguments_schema
 from agentkit.hitl._case import Case
 from agentkit.hitl._cases import Cases

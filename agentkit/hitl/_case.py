@@ -8,17 +8,9 @@ from uuid import uuid4
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from agentkit._core import (
-    CANCELLED_UNRUN,
-    EXPIRED,
-    Decision,
-    as_asked,
-    empty_seats,
-    idempotency_key,
-    now,
-    standing,
-    timestamp,
-)
+from agentkit._calls.call import CANCELLED_UNRUN, EXPIRED, idempotency_key
+from agentkit._calls.decisions import Decision, as_asked, empty_seats, standing
+from agentkit._clock import now, timestamp
 from agentkit._ledger import QuestionRow
 from agentkit._upstream import without_the_call
 from agentkit.hitl._reviews import Review, UnknownCall

@@ -8,7 +8,7 @@ from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from agentkit._core import StaleAnswerError
+from agentkit._errors import StaleAnswerError
 from agentkit._ledger import Index, QuestionRow
 from agentkit.hitl._case import Case
 

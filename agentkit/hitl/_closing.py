@@ -6,15 +6,9 @@ from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.pregel import Pregel
 from langgraph.types import PregelTask
 
-from agentkit._core import (
-    CANCELLED_OPEN,
-    CANCELLED_UNRUN,
-    EXPIRED,
-    OUTCOME_KEY,
-    error_message,
-    latest_calls,
-    plain,
-)
+from agentkit._calls.call import CANCELLED_OPEN, CANCELLED_UNRUN, EXPIRED
+from agentkit._messages import OUTCOME_KEY, error_message, latest_calls
+from agentkit._text import plain
 from agentkit._upstream import TOOLS_NODE, Writes, comes_before_tools
 from agentkit.hitl._question import Level
 from agentkit.hitl._view import ThreadView

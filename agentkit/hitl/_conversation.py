@@ -11,8 +11,10 @@ from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
 
-from agentkit._core import AgentConfigError, Steps, arun, require, run
+from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger
+from agentkit._options import require
+from agentkit._steps import Steps, arun, run
 from agentkit._upstream import Graph
 from agentkit.hitl._drivers import acall, astream, call, stream
 from agentkit.hitl._input import ClientTools, Messages, graph_input

@@ -16,16 +16,12 @@ from langchain_core.messages import (
 )
 from langgraph.runtime import ExecutionInfo
 
-from agentkit._core import (
-    DELIVERY_SOURCE,
-    IN_REVIEW,
-    Attempt,
-    Call,
-    CallHistory,
-    Decision,
-    has_any_approval,
-    timestamp,
-)
+from agentkit._calls.call import IN_REVIEW, Call
+from agentkit._calls.decisions import Decision
+from agentkit._calls.run import Attempt, CallHistory
+from agentkit._clock import timestamp
+from agentkit._messages import DELIVERY_SOURCE
+from agentkit._state import has_any_approval
 from agentkit._upstream import Graph, is_an_agent, tool_node
 from agentkit.hitl._case import Case
 from agentkit.hitl._view import ThreadView

@@ -10,25 +10,20 @@ from datetime import datetime, timedelta
 from functools import cached_property, partial
 from typing import Any, cast
 
-from agentkit._core import (
+from agentkit._calls.arguments import InvalidArguments
+from agentkit._calls.decisions import read_decision
+from agentkit._clock import now
+from agentkit._errors import (
     AgentConfigError,
     InvalidAnswerError,
-    InvalidArguments,
     NotAllowedError,
     StaleAnswerError,
-    Steps,
     ThreadBusyError,
-    Wait,
-    checked_json,
-    either,
-    is_count,
-    now,
-    read_decision,
-    require,
-    shorten,
-    users_function,
 )
 from agentkit._ledger import Ledger, index_in, store_in
+from agentkit._options import is_count, require
+from agentkit._steps import Steps, Wait, either, users_function
+from agentkit._text import checked_json, shorten
 from agentkit._upstream import Graph
 from agentkit.hitl._attending import attend, count_a_try
 from agentkit.hitl._case import Case

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from agentkit._core import ASIDE_KEY, Steps, arun, on_a_thread, relay, run
+from agentkit._calls.run import ASIDE_KEY
+from agentkit._steps import Steps, arun, on_a_thread, relay, run
 from agentkit._upstream import TOOLS_NODE, is_hook_node, is_inside_a_tool
 from agentkit.hitl._guard import RunGraph
 from agentkit.hitl._thread import Thread

@@ -7,8 +7,8 @@ from typing import Any
 
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from agentkit._core import Steps, Wait, arun
 from agentkit._ledger import Lock
+from agentkit._steps import Steps, Wait, arun
 from agentkit._upstream import overlaid
 
 

@@ -9,20 +9,12 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.runtime import ExecutionInfo, RunControl
 from langgraph.types import Interrupt
 
-from agentkit._core import (
-    Attempt,
-    Call,
-    CallHistory,
-    Decision,
-    Steps,
-    Wait,
-    arun,
-    as_asked,
-    has_any_approval,
-    has_approval,
-    run,
-    timestamp,
-)
+from agentkit._calls.call import Call
+from agentkit._calls.decisions import Decision, as_asked
+from agentkit._calls.run import Attempt, CallHistory
+from agentkit._clock import timestamp
+from agentkit._state import has_any_approval, has_approval
+from agentkit._steps import Steps, Wait, arun, run
 from agentkit._upstream import (
     Graph,
     StoredTask,

@@ -12,7 +12,9 @@ from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 
-from agentkit._core import Call, ToolWatcher, has_approval, is_gated_first
+from agentkit._calls.call import Call
+from agentkit._calls.gate import ToolWatcher
+from agentkit._state import has_approval, is_gated_first
 from agentkit._upstream import (
     TOOLS_NODE,
     ChainListener,

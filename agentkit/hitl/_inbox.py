@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime, timedelta
 from typing import Any
 
-from agentkit._core import accepts, arun, require, run
 from agentkit._ledger import Ledger
+from agentkit._options import accepts, require
+from agentkit._steps import arun, run
 from agentkit._upstream import Graph
 from agentkit.hitl._conversation import checked_saver
 from agentkit.hitl._desk import Desk

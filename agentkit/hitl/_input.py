@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation, convert_to_messages
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit._upstream import Graph, backend_tools, with_subgraphs
 from agentkit.middlewares.client_tool import Definition, read_definitions
 

@@ -7,7 +7,9 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from agentkit._core import StaleAnswerError, Steps, Wait, now, users_function
+from agentkit._clock import now
+from agentkit._errors import StaleAnswerError
+from agentkit._steps import Steps, Wait, users_function
 from agentkit.hitl._case import Case
 from agentkit.hitl._cases import Cases
 from agentkit.hitl._reviews import InboxEvent

@@ -11,7 +11,9 @@ from typing import Any, Self
 from langchain_core.messages import BaseMessage
 from langgraph.types import Interrupt, PregelTask, StateSnapshot
 
-from agentkit._core import latest_calls, now, plain
+from agentkit._clock import now
+from agentkit._messages import latest_calls
+from agentkit._text import plain
 from agentkit._upstream import Graph, decisions_in
 from agentkit.hitl._types import PendingCall
 

@@ -5,7 +5,8 @@ from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 
-from agentkit._core import Steps, Wait, either, now
+from agentkit._clock import now
+from agentkit._steps import Steps, Wait, either
 from agentkit._upstream import Graph, scheduled_calls, task_namespace
 from agentkit.hitl._question import Level, Question
 from agentkit.hitl._records import Accepted, Records

@@ -8,8 +8,12 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
-from agentkit._core import Attempt, InvalidAnswerError, message_in, now, plain, timestamp
+from agentkit._calls.run import Attempt
+from agentkit._clock import now, timestamp
+from agentkit._errors import InvalidAnswerError
 from agentkit._ledger import RECEIVED, REMEMBERED, MemoryStore, QuestionRow, Row, ThreadStore
+from agentkit._messages import message_in
+from agentkit._text import plain
 from agentkit._upstream import Graph
 from agentkit.hitl._case import Case
 from agentkit.hitl._question import Question

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from agentkit._core import Steps, is_same_person
+from agentkit._calls.decisions import is_same_person
+from agentkit._steps import Steps
 from agentkit.hitl._case import Case
 from agentkit.hitl._desk import Desk
 from agentkit.hitl._inbox import Inbox

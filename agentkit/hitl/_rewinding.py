@@ -10,15 +10,9 @@ from langchain_core.messages import (
     get_notification_metadata,
 )
 
-from agentkit._core import (
-    APPROVED_KEY,
-    DELIVERY_SOURCE,
-    OUTCOME_KEY,
-    AgentConfigError,
-    NotAllowedError,
-    message_in,
-    shorten,
-)
+from agentkit._errors import AgentConfigError, NotAllowedError
+from agentkit._messages import APPROVED_KEY, DELIVERY_SOURCE, OUTCOME_KEY, message_in
+from agentkit._text import shorten
 from agentkit.hitl._records import Records
 from agentkit.hitl._view import ThreadView
 

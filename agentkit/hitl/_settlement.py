@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from langchain_core.messages import ToolMessage
 
-from agentkit._core import IN_REVIEW, Attempt, message_in, signed_status
+from agentkit._calls.call import IN_REVIEW
+from agentkit._calls.run import Attempt
+from agentkit._messages import message_in, signed_status
 from agentkit.hitl._case import Case
 from agentkit.hitl._view import ThreadView
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from langchain_core.messages import BaseMessage
 
-from agentkit._core import Steps, Wait, either
+from agentkit._steps import Steps, Wait, either
 from agentkit._upstream import Graph, is_a_summary
 from agentkit.hitl._question import Level
 from agentkit.hitl._reader import thread_config

@@ -5,7 +5,7 @@ import textwrap
 import unicodedata
 from typing import Any
 
-from agentkit._core import printable, to_json
+from agentkit._text import printable, to_json
 from agentkit.hitl._types import Answer, PendingCall, own_description
 
 # The first word of each is the one that the prompt shows.

@@ -14,19 +14,12 @@ from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.types import Command
 from pydantic import ValidationError
 
-from agentkit._core import (
-    RUN_KEY,
-    AgentConfigError,
-    InvalidAnswerError,
-    StaleAnswerError,
-    Steps,
-    ThreadBusyError,
-    Wait,
-    either,
-    explain,
-    is_refused_request,
-)
+from agentkit._calls.run import RUN_KEY
+from agentkit._errors import AgentConfigError, InvalidAnswerError, StaleAnswerError, ThreadBusyError
 from agentkit._ledger import Ledger, MemoryStore, index_in, store_in
+from agentkit._model_calls import is_refused_request
+from agentkit._steps import Steps, Wait, either
+from agentkit._text import explain
 from agentkit._upstream import MODEL_NODE, Graph, refuses_checkpoints
 from agentkit.hitl._answers import (
     match_questions,

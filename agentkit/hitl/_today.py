@@ -8,13 +8,8 @@ from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolCall
 from pydantic import BaseModel
 
-from agentkit._core import (
-    Arguments,
-    InvalidArguments,
-    Parameters,
-    approval_layer,
-    check_json_arguments,
-)
+from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters, check_json_arguments
+from agentkit._state import approval_layer
 from agentkit._upstream import Graph, backend_tools, injected_values
 from agentkit.hitl._case import Case
 from agentkit.hitl._view import ThreadView

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
-from agentkit._core import Table, to_json
+from agentkit._table import Table
+from agentkit._text import to_json
 from agentkit._upstream import without_the_call
 
 Kind: TypeAlias = Literal["approval", "client_tool", "interrupt"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from langchain_core.messages import AIMessage, HumanMessage
 
-from agentkit._core import latest_calls
+from agentkit._messages import latest_calls
 from agentkit.hitl._case import Case
 from agentkit.hitl._question import Level, Question, own_id
 from agentkit.hitl._records import Accepted

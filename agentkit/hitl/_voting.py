@@ -5,17 +5,10 @@ from collections.abc import Collection
 from typing import Any
 from uuid import uuid4
 
-from agentkit._core import (
-    Arguments,
-    HookMistakeError,
-    InvalidArguments,
-    NotAllowedError,
-    StaleAnswerError,
-    empty_seats,
-    is_same_person,
-    standing,
-    timestamp,
-)
+from agentkit._calls.arguments import Arguments, InvalidArguments
+from agentkit._calls.decisions import empty_seats, is_same_person, standing
+from agentkit._clock import timestamp
+from agentkit._errors import HookMistakeError, NotAllowedError, StaleAnswerError
 from agentkit.hitl._case import Case
 from agentkit.hitl._today import DeployedRule
 

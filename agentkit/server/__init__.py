@@ -1,6 +1,6 @@
 """Serve an agent to AG-UI front ends, and its inbox to staff. Needs the `server` extra."""
 
-from agentkit._core import missing_extra
+from agentkit._errors import missing_extra
 
 try:
     from agentkit.server._inbox_router import inbox_router

@@ -7,7 +7,9 @@ from typing import Any
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, HumanMessage
 
-from agentkit._core import AgentKitError, InvalidAnswerError, mismatches, shorten
+from agentkit._errors import AgentKitError, InvalidAnswerError
+from agentkit._json_schema import mismatches
+from agentkit._text import shorten
 from agentkit.hitl import Answer, Question
 from agentkit.server._attachments import users_message
 from agentkit.server._batched_approval import batched_answer_schema

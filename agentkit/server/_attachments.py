@@ -9,7 +9,7 @@ from typing import Any
 import ag_ui.core as ui
 from langchain_core.messages import BaseMessage, HumanMessage
 
-from agentkit._core import require
+from agentkit._options import require
 
 MAX_ATTACHMENT_BYTES = 6_000_000
 MAX_ATTACHMENTS = 10

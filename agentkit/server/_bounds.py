@@ -6,7 +6,7 @@ from typing import Any
 
 import ag_ui.core as ui
 
-from agentkit._core import shorten, to_json
+from agentkit._text import shorten, to_json
 from agentkit.server._attachments import text_in
 
 _MAX_MESSAGES_BYTES = 1024 * 1024

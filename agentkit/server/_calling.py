@@ -8,7 +8,7 @@ from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 
 
 async def identity_of(identify: Callable[[Request], Any], request: Request) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage, ToolMessage
 
-from agentkit._core import EDIT_KEY, OUTCOME_KEY
+from agentkit._messages import EDIT_KEY, OUTCOME_KEY
 
 
 def edited_args(result: ToolMessage) -> dict[str, Any] | None:

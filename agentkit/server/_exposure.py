@@ -6,7 +6,8 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from agentkit._core import OUTCOME_KEY, OWN_WORDS_KEY, plain, shorten
+from agentkit._messages import OUTCOME_KEY, OWN_WORDS_KEY
+from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
 from agentkit.server._endings import without_edit_notice
 from agentkit.server._staff_notes import staffs_word, without_staffs_notes

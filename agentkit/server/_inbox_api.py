@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import AfterValidator
 
-from agentkit._core import StaleAnswerError
+from agentkit._errors import StaleAnswerError
 from agentkit.hitl import MAX_NAME, MAX_PAGE, Case, Reviewer
 from agentkit.server import _inbox_http as http
 from agentkit.server import _inbox_models as api

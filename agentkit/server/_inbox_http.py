@@ -12,14 +12,8 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
-from agentkit._core import (
-    MAX_ANSWER_BYTES,
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-    explain,
-    shorten,
-)
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError
+from agentkit._text import MAX_ANSWER_BYTES, explain, shorten
 from agentkit.server._request import read_body
 from agentkit.server._wire import load_json
 

@@ -6,7 +6,9 @@ from datetime import timedelta
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 
-from agentkit._core import NotAllowedError, arun, require, seconds
+from agentkit._errors import NotAllowedError
+from agentkit._options import require, seconds
+from agentkit._steps import arun
 from agentkit.hitl import Inbox, Reviewer, desk_of
 from agentkit.server import _inbox_http as http
 from agentkit.server._calling import identity_of

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from fastapi.concurrency import run_in_threadpool
 
-from agentkit._core import Steps, arun, run
+from agentkit._steps import Steps, arun, run
 from agentkit.hitl import Desk, start_task
 from agentkit.server._calling import works_async
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import ag_ui.core as ui
 
-from agentkit._core import AgentConfigError, has_any_approval, shorten
+from agentkit._errors import AgentConfigError
+from agentkit._state import has_any_approval
+from agentkit._text import shorten
 from agentkit._upstream import Graph, with_subgraphs
 
 MAX_CONTEXT_CHARACTERS = 20_000

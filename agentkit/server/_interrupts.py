@@ -4,7 +4,7 @@ from typing import Any
 
 import ag_ui.core as ui
 
-from agentkit._core import plain
+from agentkit._text import plain
 from agentkit.hitl import Question, arguments_schema
 from agentkit.server._batched_approval import batched_answer_schema
 from agentkit.server._exposure import Exposure

@@ -2,7 +2,7 @@
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from agentkit._core import shorten
+from agentkit._text import shorten
 from agentkit.hitl import Case, ThreadView, users_messages
 from agentkit.server._exposure import Exposure
 from agentkit.server._inbox_models import InboxMessage

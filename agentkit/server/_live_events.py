@@ -7,7 +7,7 @@ from uuid import uuid4
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 
-from agentkit._core import to_json
+from agentkit._text import to_json
 from agentkit.server._exposure import Exposure
 from agentkit.server._snapshot import reasoning_id, stand_in_id
 from agentkit.server._transcript import Transcript

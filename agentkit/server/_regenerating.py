@@ -3,7 +3,7 @@
 import ag_ui.core as ui
 from langchain_core.messages import HumanMessage
 
-from agentkit._core import AgentKitError
+from agentkit._errors import AgentKitError
 from agentkit.hitl import ThreadView, users_messages
 from agentkit.server._attachments import large_attachments, text_in
 

@@ -6,7 +6,7 @@ from typing import Any
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage
 
-from agentkit._core import signed_status
+from agentkit._messages import signed_status
 from agentkit._upstream import reports_a_call_limit
 from agentkit.server._bounds import bounded_messages, bounded_state
 from agentkit.server._exposure import Exposure

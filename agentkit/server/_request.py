@@ -6,7 +6,8 @@ from ag_ui.core import RunAgentInput, UserMessage
 from fastapi import HTTPException, Request
 from pydantic import ValidationError
 
-from agentkit._core import AgentConfigError, explain, shorten
+from agentkit._errors import AgentConfigError
+from agentkit._text import explain, shorten
 from agentkit._upstream import Graph
 from agentkit.hitl import checked_client_tools
 from agentkit.middlewares.client_tool import Definition

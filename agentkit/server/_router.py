@@ -9,8 +9,9 @@ from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from agentkit._core import AgentConfigError, seconds
+from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger, index_in
+from agentkit._options import seconds
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl import Cases, Thread, acall, call, checked_saver, checked_thread_id
 from agentkit.server._attachments import read_media_types

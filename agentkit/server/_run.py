@@ -11,16 +11,10 @@ from fastapi.concurrency import run_in_threadpool
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphDrained
 
-from agentkit._core import (
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-    Steps,
-    ThreadBusyError,
-    Wait,
-    describe,
-    is_refused_request,
-)
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._model_calls import is_refused_request
+from agentkit._steps import Steps, Wait
+from agentkit._text import describe
 from agentkit.hitl import (
     Thread,
     ThreadView,

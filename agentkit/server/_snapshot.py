@@ -15,7 +15,8 @@ from langchain_core.messages import (
     get_notification_metadata,
 )
 
-from agentkit._core import signed_status, to_json
+from agentkit._messages import signed_status
+from agentkit._text import to_json
 from agentkit.server._attachments import as_shown, refusal_notice
 from agentkit.server._endings import edited_args, ending_of
 from agentkit.server._exposure import Exposure

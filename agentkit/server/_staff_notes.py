@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentkit._core import OUTCOME_KEY
+from agentkit._messages import OUTCOME_KEY
 
 # They do not say who refused, as the user may have done so after staff approved.
 _PLAINLY = {

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall
 
-from agentkit._core import every_call
+from agentkit._messages import every_call
 from agentkit.hitl import PendingCall, Question, ThreadView
 
 

@@ -8,7 +8,7 @@ from ag_ui.core import BaseEvent
 from fastapi import HTTPException
 from pydantic_core import from_json
 
-from agentkit._core import to_json
+from agentkit._text import to_json
 
 MAX_VALUES = 500_000
 

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from agentkit._core import ThreadBusyError
+from agentkit._errors import ThreadBusyError
 from agentkit.hitl import Case, Cases
 from agentkit.server._request import check_id, read_body
 

@@ -9,7 +9,9 @@ from langchain_core.messages import AIMessage, ToolCall
 from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 
-from agentkit._core import HOOKS, AgentConfigError, printable
+from agentkit._errors import AgentConfigError
+from agentkit._intercept import HOOKS
+from agentkit._text import printable
 from agentkit.hitl import Turn
 from agentkit.testing._hook_recorder import HookRecorder
 

@@ -9,7 +9,9 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware
 from langchain_core.messages import ToolMessage
 
-from agentkit._core import OUTCOME_KEY, AgentConfigError, describe, every_call, printable
+from agentkit._errors import AgentConfigError
+from agentkit._messages import OUTCOME_KEY, every_call
+from agentkit._text import describe, printable
 from agentkit.hitl import Turn
 from agentkit.testing._check_rig import Factory, Rig, ToolFailure
 from agentkit.testing._check_twins import difference

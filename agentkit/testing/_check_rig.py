@@ -16,7 +16,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
 from agentkit import Conversation, create_agent, create_middleware
-from agentkit._core import Steps
+from agentkit._steps import Steps
 from agentkit._upstream import Graph, Middleware
 from agentkit.hitl import Answer, PendingCall, Turn
 from agentkit.testing._scripted_model import FixedReply, ScriptedModel, tool_call

@@ -5,7 +5,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 
-from agentkit._core import plain, shorten
+from agentkit._text import plain, shorten
 
 _CONFIRMATIONS = 3
 

@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 from langchain_core.messages import AIMessage
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit.testing._fake_dashscope_http import Server
 from agentkit.testing._fake_dashscope_replies import (
     STATUS_OF_CODE,

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from langchain_core.messages import AIMessage, ToolCall
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit.testing._fake_dashscope_rules import RecordedRequest
 
 STATUS_OF_CODE = {

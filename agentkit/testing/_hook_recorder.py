@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from agentkit import create_middleware
-from agentkit._core import HOOKS, NODE_HOOKS, WRAP_HOOKS, Steps, intercepted, pass_on
+from agentkit._intercept import HOOKS, NODE_HOOKS, WRAP_HOOKS, intercepted
+from agentkit._steps import Steps, pass_on
 from agentkit._upstream import Middleware, StandIn
 
 

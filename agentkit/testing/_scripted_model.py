@@ -18,7 +18,7 @@ from langchain_core.runnables import Runnable, ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 
 FixedReply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | AIMessage | BaseException
 Reply: TypeAlias = FixedReply | Callable[[list[BaseMessage]], FixedReply]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 
 # `None`: the region has workspace hosts only. The SDK's own choice is not used because it sends
 # those regions, and the US, to Singapore, and lets an environment variable override `region=`.

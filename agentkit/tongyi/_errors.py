@@ -10,7 +10,7 @@ from dashscope.v2.errors import APIConnectionError, APITimeoutError, DashScopeEr
 from langchain_core import exceptions
 from pydantic import SecretStr
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 
 
 class QwenAuthenticationError(DashScopeError, exceptions.ModelAuthenticationError):

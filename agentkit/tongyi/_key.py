@@ -8,7 +8,7 @@ from pathlib import Path
 from dotenv import dotenv_values, find_dotenv
 from pydantic import SecretStr
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 
 KEY_VARIABLE = "DASHSCOPE_API_KEY"
 

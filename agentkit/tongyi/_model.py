@@ -21,7 +21,7 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ConfigDict, Field, PrivateAttr, SecretStr, ValidationError, model_validator
 from tenacity import AsyncRetrying, Retrying
 
-from agentkit._core import AgentConfigError
+from agentkit._errors import AgentConfigError
 from agentkit.tongyi._catalog import looks_multimodal, model_profile
 from agentkit.tongyi._clients import Clients
 from agentkit.tongyi._endpoint import resolve_endpoint

@@ -4,18 +4,12 @@ from functools import partial
 
 from langchain.agents.middleware import ToolCallRequest
 
-from ..._core import (
-    CANCELLED_UNRUN,
-    EXPIRED,
-    Call,
-    Decision,
-    InvalidArguments,
-    Steps,
-    ToolResult,
-    Wait,
-    as_asked,
-    now,
-)
+from ..._calls.arguments import InvalidArguments
+from ..._calls.call import CANCELLED_UNRUN, EXPIRED, Call
+from ..._calls.decisions import Decision, as_asked
+from ..._clock import now
+from ..._messages import ToolResult
+from ..._steps import Steps, Wait
 from ._question import ask, deadline, detach, question_on
 from ._request import arguments_of, parameters_of, with_args
 from ._rules import ApprovalRule, applies

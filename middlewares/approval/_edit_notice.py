@@ -6,7 +6,9 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langgraph.types import Command
 
-from ..._core import EDIT_KEY, Call, plain, to_json
+from ..._calls.call import Call
+from ..._messages import EDIT_KEY
+from ..._text import plain, to_json
 from ..._upstream import EDIT_NOTICE
 
 

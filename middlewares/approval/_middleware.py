@@ -5,19 +5,13 @@ from typing import Any
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
 
-from ..._core import (
-    NOT_AS_REVIEWED,
-    Call,
-    Decision,
-    Gate,
-    Steps,
-    ToolResult,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    approval_schema,
-    decided_arguments,
-    with_call_ids,
-)
+from ..._calls.call import Call
+from ..._calls.decisions import Decision
+from ..._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, decided_arguments
+from ..._messages import ToolResult, with_call_ids
+from ..._model_calls import WrapsModelCalls
+from ..._state import approval_schema
+from ..._steps import Steps
 from ._consulting import consult, decision_for
 from ._edit_notice import with_edit_notice
 from ._request import parameters_of, to_the_tool_shown, with_args

@@ -9,20 +9,13 @@ from langgraph.runtime import get_runtime
 from langgraph.types import Interrupt, interrupt
 from pydantic import AfterValidator, WithJsonSchema
 
-from ..._core import (
-    IN_REVIEW,
-    Arguments,
-    Call,
-    Decision,
-    Parameters,
-    Run,
-    Steps,
-    ToolResult,
-    Wait,
-    move_clock,
-    read_decision,
-    timestamp,
-)
+from ..._calls.arguments import Arguments, Parameters
+from ..._calls.call import IN_REVIEW, Call
+from ..._calls.decisions import Decision, read_decision
+from ..._calls.run import Run
+from ..._clock import move_clock, timestamp
+from ..._messages import ToolResult
+from ..._steps import Steps, Wait
 from ..._upstream import default_description, interrupt_id, pause, replayed_answers, scheduled_at
 from ._rules import DECISIONS, ApprovalRule
 

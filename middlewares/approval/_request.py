@@ -5,15 +5,11 @@ from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
 
-from ..._core import (
-    Arguments,
-    Call,
-    Decision,
-    Parameters,
-    Steps,
-    decided_arguments,
-    final_arguments,
-)
+from ..._calls.arguments import Arguments, Parameters
+from ..._calls.call import Call
+from ..._calls.decisions import Decision
+from ..._calls.gate import decided_arguments, final_arguments
+from ..._steps import Steps
 from ..._upstream import injected_values
 from ..client_tool import browser_tool
 

@@ -9,7 +9,9 @@ from langchain.agents.middleware import ToolCallRequest
 from langchain.agents.middleware.human_in_the_loop import DecisionType
 from langchain_core.tools import BaseTool
 
-from ..._core import MAX_SEATS, AgentConfigError, is_plain_function
+from ..._calls.decisions import MAX_SEATS
+from ..._errors import AgentConfigError
+from ..._options import is_plain_function
 
 logger = logging.getLogger("agentkit")
 

@@ -4,15 +4,10 @@ from typing import Any
 
 from langchain.agents.middleware import ToolCallRequest
 
-from ..._core import (
-    MAX_SEATS,
-    Call,
-    Decision,
-    HookMistakeError,
-    Run,
-    empty_seats,
-    standing,
-)
+from ..._calls.call import Call
+from ..._calls.decisions import MAX_SEATS, Decision, empty_seats, standing
+from ..._calls.run import Run
+from ..._errors import HookMistakeError
 from ..._upstream import graph_namespace
 from ..client_tool import browser_tool
 from ._rules import ApprovalRule, are_seats

@@ -8,7 +8,9 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
-from ..._core import DELIVERY_SOURCE, Steps, is_about_signatures
+from ..._messages import DELIVERY_SOURCE
+from ..._model_calls import is_about_signatures
+from ..._steps import Steps
 
 
 def despite_unsigned_calls(request: ModelRequest[Any]) -> Steps[Any]:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.config import get_config
 
-from ..._core import describe, plain, shorten, to_json
+from ..._text import describe, plain, shorten, to_json
 
 Entry: TypeAlias = dict[str, Any]
 

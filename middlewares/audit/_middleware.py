@@ -23,33 +23,24 @@ from langchain_core.messages import AnyMessage, ToolCall, ToolMessage
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
-from ..._core import (
+from ..._calls.gate import Gate, WrapsToolCalls
+from ..._calls.run import current_run
+from ..._errors import AgentConfigError
+from ..._messages import (
     OUTCOME_KEY,
-    OUTPUT_ONLY,
-    PRIVATE,
-    AgentConfigError,
-    Gate,
-    Placements,
-    Steps,
     ToolResult,
-    Wait,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    arun,
-    current_run,
-    is_count,
-    is_plain_function,
     latest_calls,
     message_in,
     pair_calls,
-    plain,
-    refusal_in,
-    require,
-    run,
-    watching,
     with_call_ids,
     with_update,
 )
+from ..._model_calls import WrapsModelCalls, refusal_in, watching
+from ..._options import is_count, is_plain_function, require
+from ..._placement import Placements
+from ..._state import OUTPUT_ONLY, PRIVATE
+from ..._steps import Steps, Wait, arun, run
+from ..._text import plain
 from ..._upstream import add_hooks, is_a_decision
 from ._entries import Entry, Mask, Stopwatch, tool_details
 from ._model_calls import ModelCalls

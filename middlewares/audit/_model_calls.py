@@ -6,7 +6,8 @@ from uuid import UUID, uuid4
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.outputs import LLMResult
 
-from ..._core import LimitExceededError, describe, plain
+from ..._errors import LimitExceededError
+from ..._text import describe, plain
 from ._entries import Entry, Mask, Stopwatch
 
 

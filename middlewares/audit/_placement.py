@@ -2,7 +2,7 @@
 
 from langchain.agents import middleware as built_ins
 
-from ..._core import Placement
+from ..._placement import Placement
 from ..approval import ApprovalMiddleware
 from ..tool_policy import ToolPolicyMiddleware
 

@@ -4,7 +4,8 @@ import os
 import threading
 from pathlib import Path
 
-from ..._core import AgentConfigError, to_json
+from ..._errors import AgentConfigError
+from ..._text import to_json
 from ._entries import Entry
 
 # JSON allows these raw, but str.splitlines() and some editors end a line at them.

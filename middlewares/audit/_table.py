@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from ..._core import Table, shorten, to_json
+from ..._table import Table
+from ..._text import shorten, to_json
 from ._entries import Entry
 
 _MAX_LINE_CHARACTERS = 200

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from langgraph.channels import LastValue
 
-from ..._core import AgentConfigError
+from ..._errors import AgentConfigError
 from ..._upstream import Graph, backend_tools
 from ._definitions import Definition, read_definitions
 

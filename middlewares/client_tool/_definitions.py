@@ -9,7 +9,9 @@ from typing import Any
 
 from typing_extensions import TypedDict  # before Python 3.12, Pydantic refuses the standard one
 
-from ..._core import AgentConfigError, checked_json, schema_problem, shorten
+from ..._errors import AgentConfigError
+from ..._json_schema import schema_problem
+from ..._text import checked_json, shorten
 
 MAX_TOOLS = 256
 MAX_DEFINITION_BYTES = 64 * 1024

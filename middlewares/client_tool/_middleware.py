@@ -18,23 +18,15 @@ from langchain_core.tools import BaseTool
 from langgraph.types import Command, interrupt
 from pydantic import AfterValidator, WithJsonSchema
 
-from ..._core import (
-    Call,
-    Gate,
-    HookMistakeError,
-    Steps,
-    ToolResult,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    checked_json,
-    current_run,
-    error_message,
-    mismatches,
-    pass_on,
-    permitted,
-    tool_name,
-    with_call_ids,
-)
+from ..._calls.call import Call
+from ..._calls.gate import Gate, WrapsToolCalls
+from ..._calls.run import current_run
+from ..._errors import HookMistakeError
+from ..._json_schema import mismatches
+from ..._messages import ToolResult, error_message, with_call_ids
+from ..._model_calls import WrapsModelCalls, permitted, tool_name
+from ..._steps import Steps, pass_on
+from ..._text import checked_json
 from ..._upstream import interrupt_id
 from ._channel import ClientToolsChannel, JustDeclared
 from ._definitions import Definition, name_clash

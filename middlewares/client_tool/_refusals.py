@@ -7,7 +7,8 @@ from typing import Any
 from langchain.agents.middleware import ModelRequest
 from pydantic import ValidationError
 
-from ..._core import Steps, is_about_signatures, is_refused_request, tool_name
+from ..._model_calls import is_about_signatures, is_refused_request, tool_name
+from ..._steps import Steps
 
 logger = logging.getLogger("agentkit")
 

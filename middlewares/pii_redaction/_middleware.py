@@ -14,17 +14,11 @@ from langchain.agents.middleware import (
 )
 from langgraph.types import Command
 
-from ..._core import (
-    PRIVATE,
-    Placement,
-    Placements,
-    Steps,
-    Wait,
-    WrapsModelCalls,
-    is_plain_function,
-    latest,
-    require,
-)
+from ..._model_calls import WrapsModelCalls
+from ..._options import is_plain_function, require
+from ..._placement import Placement, Placements
+from ..._state import PRIVATE, latest
+from ..._steps import Steps, Wait
 from ..._upstream import is_dynamic_prompt
 from ._detection import detect_pii
 from ._placeholders import Detector, Placeholders, rewrite_data, rewrite_message

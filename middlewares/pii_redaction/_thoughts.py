@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage
 
-from ..._core import is_signed_thought
+from ..._model_calls import is_signed_thought
 from ._placeholders import M, Rewrite, rewrite_blocks, rewrite_message
 
 

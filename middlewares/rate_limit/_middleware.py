@@ -12,24 +12,12 @@ from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallR
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
-from ..._core import (
-    Placement,
-    Placements,
-    Steps,
-    ToolResult,
-    Wait,
-    WrapsModelCalls,
-    WrapsToolCalls,
-    caller_id,
-    current_call,
-    either,
-    is_plain_function,
-    pass_on,
-    read_tool_names,
-    refuse_model_call,
-    require,
-    seconds,
-)
+from ..._calls.gate import WrapsToolCalls, current_call
+from ..._messages import ToolResult
+from ..._model_calls import WrapsModelCalls, refuse_model_call
+from ..._options import caller_id, is_plain_function, read_tool_names, require, seconds
+from ..._placement import Placement, Placements
+from ..._steps import Steps, Wait, either, pass_on
 from ..audit import AuditMiddleware
 
 _ON_THE_MODEL = Placement(

@@ -11,7 +11,8 @@ from limits.errors import ConfigurationError, StorageError
 from limits.storage import Storage, storage_from_string
 from limits.strategies import MovingWindowRateLimiter
 
-from ..._core import AgentConfigError, AgentKitError, missing_extra, require
+from ..._errors import AgentConfigError, AgentKitError, missing_extra
+from ..._options import require
 
 _SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600
 _SHORTEST_DELAY = 0.01

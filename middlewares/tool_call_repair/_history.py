@@ -14,7 +14,7 @@ from langchain_core.messages import (
     ToolMessage,
 )
 
-from ..._core import error_message, pair_calls, with_call_ids
+from ..._messages import error_message, pair_calls, with_call_ids
 
 _NO_RESULT = "No result was recorded for this call. Whether it ran is unknown."
 _MALFORMED = "This call was malformed, and did not run."

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from langchain_core.messages import AnyMessage, ToolMessage
 
-from ..._core import signed_status
+from ..._messages import signed_status
 
 _FOLDED = "repeated:{}"
 _NOTE = "\n[The same was called before this, and those calls are left out. In order, each: {}.]"

@@ -15,22 +15,19 @@ from langchain_core.messages import (
 )
 from langgraph.types import Command
 
-from ..._core import (
-    PRIVATE,
-    Placement,
-    Placements,
-    Steps,
+from ..._messages import with_call_ids
+from ..._model_calls import (
     WrapsModelCalls,
     is_about_signatures,
-    is_count,
     is_refused_request,
-    latest,
     refuse_model_call,
-    require,
     tool_name,
     watching,
-    with_call_ids,
 )
+from ..._options import is_count, require
+from ..._placement import Placement, Placements
+from ..._state import PRIVATE, latest
+from ..._steps import Steps
 from ..audit import AuditMiddleware
 from ..token_budget import TokenBudgetMiddleware
 from ._history import mended_history

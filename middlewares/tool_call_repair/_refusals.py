@@ -15,7 +15,8 @@ from langchain_core.messages import (
     get_notification_metadata,
 )
 
-from ..._core import DELIVERY_SOURCE, OUTCOME_KEY, is_signed_thought
+from ..._messages import DELIVERY_SOURCE, OUTCOME_KEY
+from ..._model_calls import is_signed_thought
 from ._loops import ending_of, folded, repeated_rounds
 
 _MOST_TRIED_ALONE = 6

@@ -13,7 +13,7 @@ from langchain_core.messages import (
     HumanMessage,
 )
 
-from ..._core import shorten
+from ..._text import shorten
 
 _CUT_OFF = "was cut off by the length limit"
 # How providers say so in a reply's metadata.

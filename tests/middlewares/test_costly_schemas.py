@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from agentkit import AgentConfigError
-from agentkit._core import _json_schema, mismatches, schema_problem
+from agentkit._json_schema import _check, mismatches, schema_problem
 from agentkit.middlewares.client_tool import _definitions, read_definitions
 
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
@@ -22,7 +22,7 @@ GAVE_UP = ["the tool's schema could not be applied (TimeoutError)"]
 
 @pytest.fixture
 def hurried(monkeypatch):
-    monkeypatch.setattr(_json_schema, "_MAX_SECONDS", 0.2)
+    monkeypatch.setattr(_check, "_MAX_SECONDS", 0.2)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from agentkit._core import mismatches, schema_problem
+from agentkit._json_schema import mismatches, schema_problem
 from agentkit.server._wire import load_json
 from agentkit.testing import tool_call
 from tests.server.site import Site

@@ -9,11 +9,11 @@ from langgraph.config import get_config
 from langgraph.runtime import ExecutionInfo
 from langgraph.types import Interrupt
 
-from agentkit._core._decisions import Decision
-from agentkit._core._steps import Steps
+from agentkit._calls.decisions import Decision
+from agentkit._steps import Steps
 
 if TYPE_CHECKING:
-    from agentkit._core._call import Call
+    from agentkit._calls.call import Call
 
 RUN_KEY = "__agentkit_run"
 # In the metadata of a model call that a wrap hook makes for itself.

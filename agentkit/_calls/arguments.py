@@ -11,10 +11,10 @@ from langchain_core.tools import BaseTool
 from langchain_core.utils.pydantic import get_fields, model_json_schema
 from pydantic import BaseModel, TypeAdapter, create_model
 
-from agentkit._core._field_errors import FieldError, field_error, pydantic_field_errors
-from agentkit._core._json import field_mismatches
-from agentkit._core._steps import Steps, Wait
-from agentkit._core._text import explain, plain
+from agentkit._errors import FieldError, field_error, pydantic_field_errors
+from agentkit._json_schema import field_mismatches
+from agentkit._steps import Steps, Wait
+from agentkit._text import explain, plain
 from agentkit._upstream import VARIADIC, injected_parameters, with_validator
 
 

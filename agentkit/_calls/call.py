@@ -8,13 +8,12 @@ from langchain_core.messages import ToolCall, ToolMessage
 from langgraph.runtime import ExecutionInfo
 from langgraph.types import Command
 
-from agentkit._core._arguments import Arguments
-from agentkit._core._decisions import Decision
-from agentkit._core._errors import HookMistakeError
-from agentkit._core._hooks import ToolResult
-from agentkit._core._messages import OUTCOME_KEY, error_message
-from agentkit._core._run import Attempt, CallHistory, Run
-from agentkit._core._text import plain
+from agentkit._calls.arguments import Arguments
+from agentkit._calls.decisions import Decision
+from agentkit._calls.run import Attempt, CallHistory, Run
+from agentkit._errors import HookMistakeError
+from agentkit._messages import OUTCOME_KEY, ToolResult, error_message
+from agentkit._text import plain
 from agentkit._upstream import TaskResult, pause
 
 Check: TypeAlias = Callable[[str, dict[str, Any]], ToolResult | None]

@@ -10,10 +10,10 @@ from referencing import Registry, Resource
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from agentkit._core._bounded_validator import Budget, bounded_errors
-from agentkit._core._field_errors import FieldError, field_error
-from agentkit._core._patterns import compiled
-from agentkit._core._text import shorten
+from agentkit._errors import FieldError, field_error
+from agentkit._json_schema._bounded_validator import Budget, bounded_errors
+from agentkit._json_schema._patterns import compiled
+from agentkit._text import shorten
 
 _MAX_SECONDS = 2.0
 _MAX_PROBLEMS = 5

@@ -11,7 +11,7 @@ import attrs
 from jsonschema import ValidationError, validators
 from referencing import Registry
 
-from agentkit._core._patterns import search
+from agentkit._json_schema._patterns import search
 
 Errors = Iterator[ValidationError]
 

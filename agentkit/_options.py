@@ -8,7 +8,7 @@ from uuid import UUID
 
 from langchain_core.tools import BaseTool
 
-from agentkit._core._errors import AgentConfigError, HookMistakeError
+from agentkit._errors import AgentConfigError, HookMistakeError
 
 
 def is_plain_function(value: object, *, takes: int | None = None) -> bool:

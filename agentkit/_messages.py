@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from types import EllipsisType
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 from uuid import uuid4
 
 from langchain.agents.middleware import ModelResponse
@@ -17,7 +17,7 @@ from langchain_core.messages import (
 )
 from langgraph.types import Command, Overwrite
 
-from agentkit._core._hooks import ToolResult
+ToolResult: TypeAlias = ToolMessage | Command[Any]
 
 # In the response_metadata of a message that the pack wrote: why it did.
 OUTCOME_KEY = "agentkit"

@@ -1,12 +1,23 @@
-"""Tell from a compiled agent which layers stand around its tools."""
+"""What the pack's state keys are annotated with."""
 
-from typing import Annotated, Any, NotRequired, TypedDict
+from typing import Annotated, Any, NotRequired, TypedDict, TypeVar
 from weakref import WeakSet
 
+from langchain.agents.middleware.types import OmitFromSchema
 from langgraph.channels import UntrackedValue
 
-from agentkit._core._state import PRIVATE
 from agentkit._upstream import LANGCHAIN_APPROVAL_KEY, Graph, Middleware, tool_node
+
+T = TypeVar("T")
+
+OUTPUT_ONLY = OmitFromSchema(output=False)
+PRIVATE = OmitFromSchema()
+
+
+def latest(_: T, new: T) -> T:
+    """A reducer under which parallel writes are no error."""
+    return new
+
 
 _gated_first: WeakSet[Any] = WeakSet()
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from functools import wraps
 from typing import Any, Protocol
 
-from agentkit._core._steps import Steps, arun, run
+from agentkit._steps import Steps, arun, run
 from agentkit._upstream import Middleware, defines
 
 NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")

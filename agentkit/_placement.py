@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from langchain.agents.middleware import AgentMiddleware
 
-from agentkit._core._errors import AgentConfigError
-from agentkit._core._options import is_plain_function, require
+from agentkit._errors import AgentConfigError
+from agentkit._options import is_plain_function, require
 
 _Others: TypeAlias = type | tuple[type, ...] | Callable[[Any], object]
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from agentkit._core._text import printable
+from agentkit._text import printable
 
 if TYPE_CHECKING:
     import rich.table

@@ -1,0 +1,81 @@
+"""Turn any value into plain data, and any text into something safe to store or show."""
+
+import json
+import unicodedata
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+# Controls move the cursor; format characters reorder or hide what a reviewer reads.
+_UNPRINTABLE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
+_KEPT = "\n\u200d"  # U+200D joins emoji
+
+
+def plain(value: Any) -> Any:
+    """A copy of `value` made of JSON types only."""
+    try:
+        return to_jsonable_python(value, fallback=repr, inf_nan_mode="strings", bytes_mode="base64")
+    except ValueError:  # a cycle, or half a surrogate pair
+        return repr(value)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[:limit]}… ({len(text):,} characters)"
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's complaints without the values, which may be secret."""
+    return "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
+
+
+def printable(text: str) -> str:
+    """`text` with every character that a terminal would obey spelled out as an escape."""
+    return "".join(
+        ascii(char)[1:-1]
+        if unicodedata.category(char) in _UNPRINTABLE and char not in _KEPT
+        else char
+        for char in text
+    )
+
+
+MAX_ANSWER_BYTES = 1024 * 1024
+_MAX_ANSWER_DEPTH = 100
+
+
+def checked_json(
+    value: object, *, max_bytes: int = MAX_ANSWER_BYTES, max_depth: int = _MAX_ANSWER_DEPTH
+) -> str:
+    """Text as it is, other values as JSON; or a `ValueError` that reads on from their name."""
+    too_large = f"is larger than the limit of {max_bytes:,} bytes"
+    level: list[Any] = [value]
+    seen = 0
+    for _ in range(max_depth + 1):
+        nested = [v.values() if isinstance(v, dict) else v for v in level if _has_parts(v)]
+        if (seen := seen + sum(len(parts) for parts in nested)) > max_bytes:
+            raise ValueError(too_large)
+        level = [part for parts in nested for part in parts]
+    if level:
+        raise ValueError(f"is nested deeper than the limit of {max_depth} levels")
+    try:
+        is_text = isinstance(value, str) and value != ""
+        text = str(value) if is_text else json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"is not JSON ({error})") from None
+    # A page that cuts a string through an emoji sends half a pair, which no store accepts.
+    data = text.encode(errors="backslashreplace")
+    if len(data) > max_bytes:
+        raise ValueError(too_large)
+    return data.decode()
+
+
+def _has_parts(value: object) -> bool:
+    return isinstance(value, dict | list | tuple)

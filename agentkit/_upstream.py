@@ -1,0 +1,458 @@
+"""What is assumed of LangChain and LangGraph though their docs do not promise it.
+
+Each assumption has a test in tests/test_upstream.py, so that no upgrade breaks one in silence.
+"""
+
+import logging
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from typing import Any, NoReturn, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
+
+from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain.tools import InjectedState, InjectedStore, ToolRuntime
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import (
+    BaseMessage,
+    ToolCall,
+    ToolMessage,
+    add_notification_metadata,
+    get_notification_metadata,
+)
+from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
+from langchain_core.tools.base import get_all_basemodel_annotations
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.checkpoint.base.id import UUID
+from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
+from langgraph.config import get_config
+from langgraph.constants import TASKS
+from langgraph.errors import GraphInterrupt, ParentCommand
+from langgraph.pregel import Pregel
+from langgraph.runtime import ExecutionInfo
+from langgraph.types import Command, Interrupt, PregelTask
+
+# How `create_agent` names and wires the nodes of its graph.
+
+
+Graph: TypeAlias = Pregel[Any, Any, Any, Any]
+
+MODEL_NODE = "model"
+TOOLS_NODE = "tools"
+# Declared by LangChain's HumanInTheLoopMiddleware, so it shows that an agent has one.
+LANGCHAIN_APPROVAL_KEY = "hitl_edited_tool_calls"
+_HOOK_NODES = (".before_agent", ".before_model", ".after_model", ".after_agent")
+
+
+def tool_node(graph: object) -> object | None:
+    """The same object in every copy of the graph."""
+    node = graph.nodes.get(TOOLS_NODE) if isinstance(graph, Pregel) else None
+    return node.bound if node else None
+
+
+def backend_tools(graph: object) -> Mapping[str, BaseTool]:
+    return getattr(tool_node(graph), "tools_by_name", {})
+
+
+def with_subgraphs(graph: Graph) -> list[Any]:
+    return [graph, *(inner for _, inner in graph.get_subgraphs(recurse=True))]
+
+
+def is_an_agent(graph: Graph) -> bool:
+    """Whether `create_agent` made it, so that a reply in the model's name reaches its tools."""
+    return (graph.config or {}).get("metadata", {}).get(
+        "ls_integration"
+    ) == "langchain_create_agent"
+
+
+def is_hook_node(name: str) -> bool:
+    return name.endswith(_HOOK_NODES)
+
+
+def comes_before_tools(name: str) -> bool:
+    return name == MODEL_NODE or name.endswith(".after_model")
+
+
+def is_inside_a_tool(namespaces: Iterable[str]) -> bool:
+    return any(outer.startswith(f"{TOOLS_NODE}:") for outer in namespaces)
+
+
+def model_turn_start(graph: Graph) -> str | None:
+    """Where to send a `return_direct` call so that the model replies, if that is safe.
+
+    The call's own edge still leads to the exit, which must then have no hooks to run early.
+    """
+    if any(name.endswith(".after_agent") for name in graph.nodes):
+        return None
+    return next((name for name in graph.nodes if name.endswith(".before_model")), MODEL_NODE)
+
+
+def came_from_a_tool(error: BaseException) -> bool:
+    """LangGraph notes on an error each task that it passes through, the innermost first."""
+    notes = (note for note in getattr(error, "__notes__", ()) if note.startswith("During task"))
+    return next(notes, "").startswith(f"During task with name '{TOOLS_NODE}'")
+
+
+def refuses_checkpoints(error: AttributeError) -> bool:
+    """How a nested graph with `checkpointer=False` fails under `durability="sync"`."""
+    return error.name == "_put_checkpoint_fut"
+
+
+# LangChain looks for a middleware's hooks on its `__class__`, and calls them on the object.
+
+
+Middleware: TypeAlias = AgentMiddleware[Any, Any, Any]
+
+
+def defines(middleware: Middleware, method: str) -> bool:
+    return getattr(middleware.__class__, method) is not getattr(AgentMiddleware, method)
+
+
+def has_hook(middleware: Middleware, hook: str) -> bool:
+    return defines(middleware, hook) or defines(middleware, f"a{hook}")
+
+
+def declared_jumps(function: object) -> list[Any] | None:
+    return getattr(function, "__can_jump_to__", None)
+
+
+def jump_targets(middleware: Middleware, hook: str) -> Collection[str]:
+    forms = (getattr(middleware.__class__, method) for method in (hook, f"a{hook}"))
+    return next(filter(None, map(declared_jumps, forms)), ())
+
+
+def add_hooks(middleware: Middleware, hooks: Mapping[str, Any]) -> None:
+    """Give one object hooks that the rest of its class lacks."""
+    kind = type(middleware)
+    middleware.__class__ = type(kind.__name__, (kind,), dict(hooks))
+
+
+class StandIn:
+    """Passes for a middleware in every way, but for the methods that it is given."""
+
+    def __init__(self, middleware: Middleware, methods: dict[str, Any], shown_class: type) -> None:
+        vars(self).update(methods, _stand_in=(middleware, shown_class))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return cast("type", self._stand_in[1])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_stand_in"][0], name)
+
+
+# How LangChain fills in a tool's arguments, checks them and reports the run.
+
+
+T = TypeVar("T")
+
+# The fields that stand for a function's *args and **kwargs.
+VARIADIC = frozenset({"args", "kwargs"})
+# The methods by which a tool is started.
+WAYS_IN = ("invoke", "ainvoke", "run", "arun")
+
+
+def overlaid(original: T, **methods: Any) -> T:
+    """A copy with some methods replaced. It keeps its class, so `isinstance` still holds."""
+    twin = copy(original)
+    vars(twin).update(methods)
+    return twin
+
+
+def fires_callbacks(tool: BaseTool) -> bool:
+    """Whether `on_tool_start` is sure to come before the tool's own code."""
+    return all(
+        getattr(getattr(tool, method), "__func__", None)
+        in [getattr(kind, method) for kind in (BaseTool, StructuredTool, Tool)]
+        for method in WAYS_IN
+    )
+
+
+def runs_on_a_thread(tool: BaseTool) -> bool:
+    return type(tool) in (StructuredTool, Tool) and getattr(tool, "coroutine", None) is None
+
+
+def with_validator(tool: BaseTool, validate: Callable[[dict[str, Any]], Any]) -> BaseTool:
+    """A copy of a tool with a Pydantic schema that lets `validate` read its input."""
+    schema: Any = tool.args_schema
+    read = staticmethod(validate)
+    members = {"model_validate": read, "parse_obj": read, "__module__": __name__}
+    return tool.model_copy(update={"args_schema": type(schema.__name__, (schema,), members)})
+
+
+def injected_parameters(tool: BaseTool) -> Mapping[str, Any]:
+    """The parameters that no model fills in, each with what marks it."""
+    schema = tool.args_schema if isinstance(tool.args_schema, type) else None
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
+    try:
+        return _injected(schema, function)
+    except TypeError:  # a callable object need not be hashable
+        return _injected(schema, None)
+
+
+@lru_cache(maxsize=1024)
+def _injected(schema: Any, function: Any) -> Mapping[str, Any]:
+    hints: dict[str, Any] = {}
+    with suppress(NameError, TypeError):
+        hints |= get_type_hints(function, include_extras=True)
+    hints |= get_all_basemodel_annotations(schema) if schema else {}
+    marks = {name: ToolRuntime if name == "runtime" else _mark(h) for name, h in hints.items()}
+    return {name: mark for name, mark in marks.items() if mark}
+
+
+def _mark(hint: Any) -> Any:
+    for part in (get_origin(hint) or hint, *get_args(hint)):
+        kind = get_origin(part) or (part if isinstance(part, type) else type(part))
+        if isinstance(kind, type) and issubclass(kind, ToolRuntime):
+            return ToolRuntime
+        if isinstance(kind, type) and issubclass(kind, InjectedToolArg):
+            return part
+    return None
+
+
+def injected_values(tool: BaseTool, runtime: ToolRuntime[Any, Any]) -> dict[str, Any]:
+    """What LangGraph will add to the arguments, for validators that read it."""
+    values: dict[str, Any] = {}
+    for name, mark in injected_parameters(tool).items():
+        kind = mark if isinstance(mark, type) else type(mark)
+        if issubclass(kind, InjectedState):
+            key = getattr(mark, "field", None)
+            values[name] = runtime.state.get(key) if key else runtime.state
+        else:
+            known: Any = {InjectedStore: runtime.store, InjectedToolCallId: runtime.tool_call_id}
+            values[name] = runtime if kind is ToolRuntime else known.get(kind)
+    return values
+
+
+# What a running LangGraph task can learn of itself, and how it is ended from a callback.
+
+
+_UUID_EPOCH = datetime(1582, 10, 15, tzinfo=UTC)
+
+
+def scheduled_at(task: ExecutionInfo) -> datetime:
+    """The same on every replay: a checkpoint's id is a UUIDv6, which holds its time."""
+    return _UUID_EPOCH + timedelta(microseconds=UUID(task.checkpoint_id).time // 10)
+
+
+def interrupt_id(task: ExecutionInfo, answered: int) -> str:
+    """The id under which a plain `Command(resume=...)` reaches the task's next question."""
+    namespace = f"{task.checkpoint_ns}|{answered}" if answered else task.checkpoint_ns
+    return Interrupt.from_ns(None, namespace).id
+
+
+def pause(questions: Sequence[Interrupt]) -> NoReturn:
+    """Pause the task as `interrupt()` does, but take none of its stored answers."""
+    raise GraphInterrupt(questions)
+
+
+def replayed_answers() -> tuple[list[Any], list[Any]]:
+    """The task's stored answers: those that `interrupt()` has returned, and those still to come."""
+    conf = get_config()["configurable"]
+    pad, writes = conf["__pregel_scratchpad"], conf["__pregel_send"].__self__
+    used = max((len(value) for channel, value in writes if channel == RESUME), default=0)
+    unnamed = pad.get_null_resume(False)
+    return pad.resume[:used], pad.resume[used:] + ([] if unnamed is None else [unnamed])
+
+
+def own_tool_call() -> ToolCall | None:
+    """The call that the running task stands for. An agent has a task for each."""
+    config = get_config()
+    match config.get("metadata", {}).get("langgraph_path"):
+        case ["__pregel_push", int(index), *_]:
+            return lone_call(config["configurable"]["__pregel_read"](TASKS)[index].arg)
+    return None
+
+
+def tool_call_id_in_tool() -> str | None:
+    call_id: str | None = get_config().get("metadata", {}).get("lc_tool_call_id")
+    return call_id
+
+
+def lone_call(task_input: Any) -> ToolCall | None:
+    match task_input:
+        case [{"type": "tool_call"}]:
+            call: ToolCall = task_input[0]
+            return call
+    return None
+
+
+def task_of_event(metadata: Mapping[str, Any] | None) -> ExecutionInfo | None:
+    """The task of the tools node that a callback event comes from."""
+    if not metadata or metadata.get("langgraph_node") != TOOLS_NODE:
+        return None
+    namespace = metadata["langgraph_checkpoint_ns"]
+    return ExecutionInfo("", namespace, namespace.rpartition(":")[2], metadata.get("thread_id"))
+
+
+def graph_namespace(task: ExecutionInfo) -> str:
+    return task.checkpoint_ns.rpartition("|")[0]
+
+
+class TaskResult(ParentCommand):
+    """Ends a task of the tools node with a result, from anywhere inside it. Retries let it by."""
+
+    def __init__(self, task: ExecutionInfo, result: Any) -> None:
+        command = result if isinstance(result, Command) else Command(update={"messages": result})
+        super().__init__(replace(command, graph=command.graph or task.checkpoint_ns))
+        self.task, self.result = task, result
+
+
+def may_stop_tasks(handler: type) -> None:
+    """LangChain logs all that a callback raises, which here is no fault and holds users' data."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (isinstance(record.args, tuple) and record.args[:1] == (handler.__name__,))
+
+    logging.getLogger("langchain_core.callbacks.manager").addFilter(is_news)
+
+
+# How a checkpoint holds the questions, answers and calls of its unfinished tasks.
+
+
+Writes: TypeAlias = Sequence[tuple[str, Any]]
+
+
+@dataclass
+class StoredTask:
+    interrupts: Sequence[Interrupt] = ()
+    """Its last questions, which still show after their answer if the task then fails."""
+    answers: list[Any] = field(default_factory=list)
+    """What its calls of `interrupt()` return, by position."""
+    failed: bool = False
+
+
+def paused_tasks(saved: CheckpointTuple) -> dict[str, StoredTask]:
+    tasks: dict[str, StoredTask] = {}
+    finished = set()
+    for task_id, channel, value in saved.pending_writes or ():
+        task = tasks.setdefault(task_id, StoredTask())
+        if channel == INTERRUPT:
+            task.interrupts = tuple(value)
+        elif channel == RESUME:
+            task.answers = list(value) if isinstance(value, list) else [value]
+        elif channel == ERROR:
+            task.failed = True
+        else:
+            finished.add(task_id)
+    return {key: task for key, task in tasks.items() if task.interrupts and key not in finished}
+
+
+def with_answers(saved: CheckpointTuple, answers: Mapping[str, list[Any]]) -> CheckpointTuple:
+    """The checkpoint with no answers but these, by task id.
+
+    An answer that came with no id stays stored once used, and would answer the next question too.
+    """
+    writes = [write for write in saved.pending_writes or () if write[1] != RESUME]
+    writes += [(task_id, RESUME, values) for task_id, values in answers.items() if values]
+    return saved._replace(pending_writes=writes)
+
+
+def pause_in(writes: Writes) -> tuple[Sequence[Interrupt] | None, list[Any]]:
+    """The questions that a task's writes ask, if any, and the answers that it had by then."""
+    found = dict(writes)
+    return found.get(INTERRUPT), found.get(RESUME, [])
+
+
+def storing_answers(writes: Writes, answers: list[Any] | None) -> Writes:
+    """The writes with other answers. `None` leaves the stored ones as they are."""
+    others = [write for write in writes if write[0] != RESUME]
+    return others if answers is None else [*others, (RESUME, answers)]
+
+
+def scheduled_calls(saved: CheckpointTuple | None) -> Iterator[ToolCall]:
+    for send in saved.checkpoint["channel_values"].get(TASKS, ()) if saved else ():
+        if call := lone_call(send.arg):
+            yield call
+
+
+def task_namespace(outer: str, task: PregelTask) -> str:
+    """Where the first graph that a task calls keeps its checkpoints."""
+    return "|".join(filter(None, (outer, f"{task.name}:{task.id}")))
+
+
+# The switches by which LangChain picks the events that a callback handler hears.
+
+
+class ChainListener(BaseCallbackHandler):
+    """Hears only of graphs and their nodes. `ignore_agent` is the switch for tool events."""
+
+    run_inline = True
+    ignore_agent = ignore_llm = ignore_chat_model = ignore_retriever = True
+
+
+# Texts and marks of LangChain's that are the only sign of what happened.
+
+
+_DECISION = "hitl_interrupt_decision"
+_FAILED_MODEL_CALL = re.compile(r"Model call failed after \d+ attempts? with ")
+_CALL_LIMIT = re.compile(
+    r"Model call limits exceeded: (thread|run) limit \(|(Tool|'.+' tool) call limit reached: "
+)
+_APPROVAL: HumanInTheLoopMiddleware[Any, Any, Any] = HumanInTheLoopMiddleware({})
+
+EDIT_NOTICE = _APPROVAL.edit_notice
+
+
+def is_a_decision(message: BaseMessage) -> bool:
+    """Whether a reviewer's rejection or response stands in the tool's place."""
+    notice = get_notification_metadata(message)
+    return notice is not None and notice["source"] == _DECISION
+
+
+def as_a_decision(message: ToolMessage, decision: str) -> ToolMessage:
+    return add_notification_metadata(message, source=_DECISION, data={"decision": decision})
+
+
+def default_description(name: str, args: dict[str, Any]) -> str:
+    return f"{_APPROVAL.description_prefix}\n\nTool: {name}\nArgs: {args}"
+
+
+def without_the_call(description: str, name: str) -> str:
+    return description.partition(f"\n\nTool: {name}\n")[0]
+
+
+def unknown_tool_error(result: object, name: str) -> str | None:
+    """The start of LangGraph's answer to a tool that it lacks; the rest lists every tool."""
+    start = f"Error: {name} is not a valid tool"
+    return start if isinstance(result, ToolMessage) and result.text.startswith(start) else None
+
+
+def quotes_a_model_failure(text: str) -> bool:
+    """`ModelRetryMiddleware` puts the exception in a reply."""
+    return bool(_FAILED_MODEL_CALL.match(text))
+
+
+def reports_a_call_limit(reply: BaseMessage) -> bool:
+    """Whether one of LangChain's call limits wrote the reply, to end the run."""
+    return not reply.response_metadata and bool(_CALL_LIMIT.match(reply.text))
+
+
+def is_a_summary(message: BaseMessage) -> bool:
+    """`SummarizationMiddleware` puts one in the place of the messages that it removes."""
+    notice = get_notification_metadata(message)
+    return notice is not None and notice["source"] == "summarization"
+
+
+def is_dynamic_prompt(middleware: AgentMiddleware[Any, Any, Any]) -> bool:
+    """The decorator makes a new class each time, so only its hook tells where it came from."""
+    return getattr(middleware.awrap_model_call, "__qualname__", "").startswith("dynamic_prompt.")
+
+
+def decisions_in(schema: Any) -> tuple[str, ...]:
+    """The decisions that LangChain's answer schema allows, in their usual order."""
+    schema = schema if isinstance(schema, dict) else {}
+    only = schema.get("properties", {}).get("type", {}).get("const")
+    allowed = schema.get("discriminator", {}).get("mapping") or [only]
+    return tuple(d for d in ("approve", "edit", "reject", "respond") if d in allowed)
+
+
+def arguments_schema_in(schema: Any) -> dict[str, Any] | None:
+    """The tool's JSON Schema, from LangChain's answer schema."""
+    match schema:
+        case {"$defs": {"EditedAction": {"properties": {"args": {"$ref": str(target)}}}} as parts}:
+            return {**parts[target.rpartition("/")[2]], "$defs": parts}
+    return None
