@@ -22,7 +22,12 @@ from langgraph.types import Checkpointer
 
 from agentkit._calls.gate import WrapsToolCalls, inherits_hook
 from agentkit._checks import build_checked
-from agentkit._state import note_gated_first
+from agentkit._steps import Steps, pass_on
+from agentkit._model_calls import WrapsModelCalls
+from agentkit._calls.gate import guarded_tool_nodes
+from agentkit._upstream import tool_node
+from langchain.agents.middleware import ModelRequest
+from agentkit.middlewares import ClientToolMiddleware
 from agentkit._upstream import has_hook
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names
@@ -128,12 +133,14 @@ def create_agent(
         ```
     """
 
+    middleware, tools = list(middleware), tools and list(tools)
+
     def build(stack: Sequence[Any]) -> Any:
         return langchain.agents.create_agent(
             model,
             tools,
             system_prompt=system_prompt,
-            middleware=stack,
+            middleware=[*_guards_for(middleware, tools), *stack],
             response_format=response_format,
             state_schema=state_schema,
             context_schema=context_schema,
@@ -148,14 +155,35 @@ def create_agent(
             **options,
         )
 
-    agent = build_checked(build, list(middleware), state_schema) if strict else build(middleware)
+    agent = build_checked(build, middleware, state_schema) if strict else build(middleware)
     reserve_backend_names(agent)
-    if _starts_with_the_gate(middleware):
-        note_gated_first(agent)
+    if node := tool_node(agent):
+        guarded_tool_nodes.add(node)
     return cast("CompiledStateGraph[Any, Any, Any, Any]", agent)
 
 
-def _starts_with_the_gate(middleware: Sequence[Any]) -> bool:
+class CallGuard(WrapsToolCalls):
+    """Holds a call to its record after a deploy has removed the layer that asked about it."""
+
+
+class _CallGuardBehindHooks(WrapsModelCalls, CallGuard):
+    """`after_model` hooks put steps between a reply and its calls, which hides an old reply."""
+
+    name = "CallGuard"
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[Any]:
+        return pass_on(request)
+
+
+def _guards_for(middleware: Sequence[Any], tools: _Tools) -> list[CallGuard]:
+    """None if the outermost tool wrapper does the same, or if no tool can run."""
     first = next((each for each in middleware if has_hook(each, "wrap_tool_call")), None)
-    is_a_gate = isinstance(first, AuditMiddleware | ApprovalMiddleware)
-    return is_a_gate and inherits_hook(cast("Any", first), WrapsToolCalls, "wrap_tool_call")
+    if first is None:
+        given = [*(tools or ()), *(t for each in middleware for t in getattr(each, "tools", ()))]
+        if all(isinstance(tool, dict) for tool in given):
+            return []
+    elif isinstance(first, AuditMiddleware | ApprovalMiddleware | ClientToolMiddleware):
+        if inherits_hook(first, WrapsToolCalls, "wrap_tool_call"):
+            return []
+    has_later_steps = any(has_hook(each, "after_model") for each in middleware)
+    return [_CallGuardBehindHooks() if has_later_steps else CallGuard()]

@@ -11,6 +11,8 @@ from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
+    HumanMessage,
+    get_notification_metadata,
     ToolCall,
     ToolMessage,
     convert_to_messages,
@@ -25,10 +27,22 @@ OUTCOME_KEY = "agentkit"
 APPROVED_KEY = "agentkit_approved"
 # In the response_metadata of an edited call's result: the arguments that it ran with.
 EDIT_KEY = "agentkit_edited_args"
+# In the response_metadata of the result that says a call is with staff: its record's key.
+REVIEW_KEY = "agentkit_sent_for_review"
 # Marks the note and the call that open the turn in which a review's outcome is delivered.
 DELIVERY_SOURCE = "agentkit_review"
 # In the response_metadata of an error that the pack wrote, such as a browser tool's.
 OWN_WORDS_KEY = "agentkit_written"
+
+
+def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
+    """Without the summaries and notes that are written in the user's role."""
+    return [m for m in messages if isinstance(m, HumanMessage) and not get_notification_metadata(m)]
+
+
+def turn_of(messages: Sequence[BaseMessage]) -> str | None:
+    """Names the turn that a list of messages ends in."""
+    return next((m.id for m in reversed(messages) if isinstance(m, HumanMessage)), None)
 
 
 def latest_calls(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:

@@ -18,7 +18,7 @@ from langchain_core.messages import AIMessage, HumanMessage, add_notification_me
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 
-from agentkit._calls.run import current_run
+from agentkit._calls.call import current_run, note_new_replies
 from agentkit._errors import AgentConfigError, LimitExceededError
 from agentkit._messages import OUTCOME_KEY
 from agentkit._steps import Steps, Wait, arun, run
@@ -48,6 +48,8 @@ def with_page_context(request: ModelRequest[Any]) -> ModelRequest[Any]:
 class WrapsModelCalls(AgentMiddleware[Any, Any, Any]):
     """Serves `wrap_model_call` and its async twin from `_around_model`."""
 
+    _notes_new_replies = True
+
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         raise NotImplementedError
 
@@ -56,14 +58,14 @@ class WrapsModelCalls(AgentMiddleware[Any, Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], ModelResponse[Any]],
     ) -> ModelCallResult[Any]:
-        return run(self._around_model(with_page_context(request)), handler)
+        return note_new_replies(run(self._around_model(with_page_context(request)), handler))
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelCallResult[Any]:
-        return await arun(self._around_model(with_page_context(request)), handler)
+        return note_new_replies(await arun(self._around_model(with_page_context(request)), handler))
 
 
 Tool: TypeAlias = BaseTool | dict[str, Any]

@@ -29,7 +29,11 @@ from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base.id import UUID
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.config import get_config
-from langgraph.constants import TASKS
+from langgraph.channels import UntrackedValue
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER, TASKS
+from langchain.agents.middleware.types import OmitFromSchema
+from types import new_class
+from typing import Annotated, NotRequired, Self, TypedDict
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 from langgraph.runtime import ExecutionInfo
@@ -80,14 +84,47 @@ def is_inside_a_tool(namespaces: Iterable[str]) -> bool:
     return any(outer.startswith(f"{TOOLS_NODE}:") for outer in namespaces)
 
 
-def model_turn_start(graph: Graph) -> str | None:
+def model_turn_start(channels: Iterable[str]) -> str | None:
     """Where to send a `return_direct` call so that the model replies, if that is safe.
 
     The call's own edge still leads to the exit, which must then have no hooks to run early.
     """
-    if any(name.endswith(".after_agent") for name in graph.nodes):
+    nodes = [name.removeprefix("branch:to:") for name in channels]
+    if any(name.endswith(".after_agent") for name in nodes):
         return None
-    return next((name for name in graph.nodes if name.endswith(".before_model")), MODEL_NODE)
+    return next((name for name in nodes if name.endswith(".before_model")), MODEL_NODE)
+
+
+def model_turn_end(graph: Graph) -> str:
+    """The last node before the tools. `after_model` hooks run from the last listed to the first."""
+    return next((name for name in graph.nodes if name.endswith(".after_model")), MODEL_NODE)
+
+
+class _Mark(UntrackedValue[bool]):
+    """It is never written, so every run can share the one object."""
+
+    layer: Any = None
+
+    def copy(self) -> Self:
+        return self
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        return self
+
+
+def marking(layer: "Middleware", base: type = dict) -> type:
+    """A state schema with a key that is there only to be found among a graph's channels."""
+    channel = _Mark(bool)
+    channel.layer = layer
+    name = layer.name if base is dict else type(layer).__name__
+    keys = {f"agentkit[{name}]": NotRequired[Annotated[bool, OmitFromSchema(), channel]]}
+    marked: type = TypedDict("Marked", keys)  # type: ignore[misc]
+    return marked if base is dict else new_class(base.__name__, (marked, base))
+
+
+def layers_in(channels: Mapping[str, Any]) -> dict[str, Any]:
+    """The middleware that have marked a graph, by name."""
+    return {each.layer.name: each.layer for each in channels.values() if type(each) is _Mark}
 
 
 def came_from_a_tool(error: BaseException) -> bool:
@@ -238,12 +275,6 @@ def scheduled_at(task: ExecutionInfo) -> datetime:
     return _UUID_EPOCH + timedelta(microseconds=UUID(task.checkpoint_id).time // 10)
 
 
-def interrupt_id(task: ExecutionInfo, answered: int) -> str:
-    """The id under which a plain `Command(resume=...)` reaches the task's next question."""
-    namespace = f"{task.checkpoint_ns}|{answered}" if answered else task.checkpoint_ns
-    return Interrupt.from_ns(None, namespace).id
-
-
 def pause(questions: Sequence[Interrupt]) -> NoReturn:
     """Pause the task as `interrupt()` does, but take none of its stored answers."""
     raise GraphInterrupt(questions)
@@ -254,17 +285,59 @@ def replayed_answers() -> tuple[list[Any], list[Any]]:
     conf = get_config()["configurable"]
     pad, writes = conf["__pregel_scratchpad"], conf["__pregel_send"].__self__
     used = max((len(value) for channel, value in writes if channel == RESUME), default=0)
-    unnamed = pad.get_null_resume(False)
-    return pad.resume[:used], pad.resume[used:] + ([] if unnamed is None else [unnamed])
+    return pad.resume[:used], pad.resume[used:]
 
 
-def own_tool_call() -> ToolCall | None:
-    """The call that the running task stands for. An agent has a task for each."""
-    config = get_config()
-    match config.get("metadata", {}).get("langgraph_path"):
+def answers_by_id() -> Mapping[str, Any]:
+    """What `Command(resume={id: answer})` has brought to this run."""
+    return get_config()["configurable"].get("__pregel_resume_map") or {}
+
+
+def unnamed_answer(*, take: bool = False) -> Any:
+    """What `Command(resume=answer)` has brought. Only one task can take it."""
+    return get_config()["configurable"]["__pregel_scratchpad"].get_null_resume(take)
+
+
+def erase_unnamed_answer() -> tuple[Any, "Writes", str]:
+    """The arguments of `put_writes`. Or it stays stored, and answers the next question too."""
+    place = {"thread_id": get_config()["configurable"]["thread_id"], "checkpoint_ns": ""}
+    config = {"configurable": place | {"checkpoint_id": top_checkpoint_id()}}
+    return config, [(RESUME, None)], _NO_TASK
+
+
+def is_resuming() -> bool:
+    """Whether this is the first step of a run that goes on from a stored checkpoint."""
+    return bool(get_config()["configurable"].get("__pregel_resuming"))
+
+
+def top_checkpoint_id() -> str | None:
+    return get_config()["configurable"].get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
+
+
+def running_saver() -> Any:
+    return get_config()["configurable"].get(CONFIG_KEY_CHECKPOINTER)
+
+
+def running_agent_name() -> str:
+    return str(get_config().get("metadata", {}).get("lc_agent_name", "LangGraph"))
+
+
+def running_channels() -> Mapping[str, Any]:
+    channels: Mapping[str, Any] = get_config()["configurable"]["__pregel_read"].args[1]
+    return channels
+
+
+def own_tool_call() -> list[ToolCall]:
+    """The calls of this step up to the running task's, if it has one. An agent's tasks do."""
+    match get_config().get("metadata", {}).get("langgraph_path"):
         case ["__pregel_push", int(index), *_]:
-            return lone_call(config["configurable"]["__pregel_read"](TASKS)[index].arg)
-    return None
+            return calls_up_to(running_channels()[TASKS].get(), index)
+    return []
+
+
+def calls_up_to(sends: Sequence[Any], index: int) -> list[ToolCall]:
+    calls = [lone_call(send.arg) for send in sends[: index + 1]]
+    return list(filter(None, calls)) if calls and calls[-1] else []
 
 
 def tool_call_id_in_tool() -> str | None:
@@ -315,6 +388,14 @@ def may_stop_tasks(handler: type) -> None:
 
 Writes: TypeAlias = Sequence[tuple[str, Any]]
 
+_NO_TASK = "00000000-0000-0000-0000-000000000000"
+_STORAGE = {
+    "InMemorySaver": "memory",
+    "SqliteSaver": "sqlite",
+    "AsyncSqliteSaver": "sqlite",
+    "BasePostgresSaver": "postgres",
+}
+
 
 @dataclass
 class StoredTask:
@@ -341,32 +422,24 @@ def paused_tasks(saved: CheckpointTuple) -> dict[str, StoredTask]:
     return {key: task for key, task in tasks.items() if task.interrupts and key not in finished}
 
 
-def with_answers(saved: CheckpointTuple, answers: Mapping[str, list[Any]]) -> CheckpointTuple:
-    """The checkpoint with no answers but these, by task id.
-
-    An answer that came with no id stays stored once used, and would answer the next question too.
-    """
-    writes = [write for write in saved.pending_writes or () if write[1] != RESUME]
-    writes += [(task_id, RESUME, values) for task_id, values in answers.items() if values]
+def without_unnamed_answer(saved: CheckpointTuple) -> CheckpointTuple:
+    writes = [each for each in saved.pending_writes or () if each[:2] != (_NO_TASK, RESUME)]
     return saved._replace(pending_writes=writes)
 
 
-def pause_in(writes: Writes) -> tuple[Sequence[Interrupt] | None, list[Any]]:
-    """The questions that a task's writes ask, if any, and the answers that it had by then."""
-    found = dict(writes)
-    return found.get(INTERRUPT), found.get(RESUME, [])
+def sends_in(saved: CheckpointTuple) -> list[Any]:
+    return list(saved.checkpoint["channel_values"].get(TASKS, ()))
 
 
-def storing_answers(writes: Writes, answers: list[Any] | None) -> Writes:
-    """The writes with other answers. `None` leaves the stored ones as they are."""
-    others = [write for write in writes if write[0] != RESUME]
-    return others if answers is None else [*others, (RESUME, answers)]
+def storage_of(saver: object) -> str | None:
+    """By name, as the packages of the last two are optional."""
+    names = {kind.__name__ for kind in type(saver).__mro__}
+    return next((storage for name, storage in _STORAGE.items() if name in names), None)
 
 
-def scheduled_calls(saved: CheckpointTuple | None) -> Iterator[ToolCall]:
-    for send in saved.checkpoint["channel_values"].get(TASKS, ()) if saved else ():
-        if call := lone_call(send.arg):
-            yield call
+def identity_of(saver: Any) -> Any:
+    """The same for the copies that LangGraph makes of a checkpointer."""
+    return getattr(saver, "stack" if storage_of(saver) == "memory" else "lock", saver)
 
 
 def task_namespace(outer: str, task: PregelTask) -> str:

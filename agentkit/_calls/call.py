@@ -1,26 +1,64 @@
-"""The record of one tool call: what was decided, what ran, and how it ended."""
+"""One tool call as its task runs: its record, and the result that the record calls for."""
 
-import hashlib
-from collections.abc import Callable
-from typing import Any, NoReturn, TypeAlias
+import json
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from uuid import NAMESPACE_OID, uuid5
+from weakref import WeakValueDictionary
 
-from langchain_core.messages import ToolCall, ToolMessage
-from langgraph.runtime import ExecutionInfo
-from langgraph.types import Command
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
+from langgraph.config import get_config
+from langgraph.errors import GraphBubbleUp
+from langgraph.runtime import ExecutionInfo, RunControl
+from langgraph.types import Command, Interrupt
 
 from agentkit._calls.arguments import Arguments
-from agentkit._calls.decisions import Decision
-from agentkit._calls.run import Attempt, CallHistory, Run
-from agentkit._errors import HookMistakeError
-from agentkit._messages import OUTCOME_KEY, ToolResult, error_message
+from agentkit._errors import HookMistakeError, InvalidAnswerError
+from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question, timestamp
+from agentkit._ledger.store import Change, ThreadStore
+from agentkit._messages import (
+    DELIVERY_SOURCE,
+    OUTCOME_KEY,
+    REVIEW_KEY,
+    ToolResult,
+    error_message,
+    turn_of,
+)
+from agentkit._steps import Steps, Wait, either
 from agentkit._text import plain
-from agentkit._upstream import TaskResult, pause
+from agentkit._upstream import (
+    LANGCHAIN_APPROVAL_KEY,
+    StoredTask,
+    TaskResult,
+    as_a_decision,
+    erase_unnamed_answer,
+    layers_in,
+    pause,
+    top_checkpoint_id,
+    unnamed_answer,
+)
 
+T = TypeVar("T")
 Check: TypeAlias = Callable[[str, dict[str, Any]], ToolResult | None]
+
+RUN_KEY = "__agentkit_run"
+# In the metadata of a model call that a wrap hook makes for itself.
+ASIDE_KEY = "agentkit_aside"
+IN_REVIEW = "in_review"
 
 CANCELLED_UNRUN = "This call was cancelled before it ran."
 CANCELLED_OPEN = "This call was cancelled before its result arrived. It may have taken effect."
 EXPIRED = "This call expired: nobody approved it before its deadline. It did not run."
+_LOST = "The record of this call's review has been lost, so it will not run. It must be asked anew."
+_SENT = (
+    "This call was sent to staff for review. It has not run. Tell the user so, and do not call it "
+    "again: its result will come in a later turn."
+)
+_REVIEWED = "Staff have reviewed this same call already, so it was not sent or run a second time."
 _NOT_AGAIN = "It was not run again, because one approval allows one attempt."
 _UNKNOWN = (
     "The outcome of this call is unknown: {}, and may have taken effect. "
@@ -32,126 +70,426 @@ _WHY_UNKNOWN = {
     "paused": "it paused midway",
     "unknown": "it got no clear answer",
 }
-IN_REVIEW = "in_review"
+_UNANSWERED = {
+    "expired": ("expired", EXPIRED),
+    "withdrawn": ("cancelled", CANCELLED_UNRUN),
+    "lost": ("cancelled", _LOST),
+}
+
+# By `id`. A reply that is read back from a checkpoint is another object.
+_new_replies: WeakValueDictionary[int, AIMessage] = WeakValueDictionary()
 
 
-def idempotency_key(thread_id: object, attempt_key: str) -> str:
-    return hashlib.sha256(ascii((str(thread_id), attempt_key)).encode()).hexdigest()[:32]
+def note_new_replies(result: T) -> T:
+    """The calls of a reply that has just come have no record, so a plain run need not look."""
+    for message in getattr(getattr(result, "model_response", result), "result", ()):
+        _new_replies[id(message)] = message
+    return result
+
+
+class Origin(NamedTuple):
+    """Where a call comes from. Unlike its task's id, this outlasts `update_state` and a replay."""
+
+    place: str
+    reply: AIMessage | None = None
+    turn: str | None = None
+
+    @classmethod
+    def of(cls, thread_id: object, messages: Sequence[Any], calls: Sequence[ToolCall]) -> "Origin":
+        """Of the last of `calls`. Providers repeat ids, so its id is only part of what names it."""
+        call = calls[-1]
+        ours = (n for n in reversed(range(len(messages))) if _proposes(messages[n], call))
+        reply = messages[n] if (n := next(ours, None)) is not None else None
+        # A cached reply keeps its id, so the message before it counts too.
+        ids = [m.id for m in (messages if n is None else messages[: n + 1])[-2:]]
+        what = json.dumps(plain([call["id"], call["name"], call["args"]]), sort_keys=True)
+        name = ascii((str(thread_id), ids, what, calls.count(call)))
+        return cls(str(uuid5(NAMESPACE_OID, name)), reply, turn_of(messages))
+
+    @property
+    def is_new(self) -> bool:
+        return id(self.reply) in _new_replies
+
+    @property
+    def delivered_key(self) -> Any:
+        """If no model made the call, because it brings a review's ending: its record's key."""
+        return self.reply and self.reply.response_metadata.get(DELIVERY_SOURCE)
+
+    @property
+    def question_prefix(self) -> str:
+        return self.place.replace("-", "")[:28]
+
+    def find(self, store: ThreadStore, task_id: str, call: ToolCall) -> CallRecord | None:
+        """Among the records that have been read. Older formats kept a call under its task's id."""
+
+        def is_its(record: CallRecord) -> bool:
+            if self.delivered_key:
+                ids = [each.delivery_id for each in record.questions]
+                return record.key == self.delivered_key or call["id"] in ids
+            return self.place == record.place or record.key in (self.place, task_id)
+
+        return next(iter(store.matching(is_its)), None)
+
+
+def _proposes(message: Any, call: ToolCall) -> bool:
+    return any(each["id"] == call["id"] for each in getattr(message, "tool_calls", ()))
+
+
+@dataclass(kw_only=True)
+class Run:
+    """What a `Conversation` tells the middleware of its run. A plain run has none."""
+
+    store: ThreadStore
+    """It holds the thread's lock, and has read every record that the run can need."""
+    turn: str | None
+    closing: bool
+    """The run exists only to close open calls: no tool may start."""
+    paused: Mapping[str, StoredTask]
+    """By task id, in every graph whose checkpoint has been read."""
+    old_checkpoints: Collection[str]
+    delivery_ids: Collection[str | None]
+    """The calls that bring a review's ending. No model made them."""
+    page_context: str | None = None
+    """For the model to see in this run. It is never stored."""
+    client_tools: list[Any] | None = None
+    """Replaces the thread's client tools at the next model call, once open calls are done."""
+    control: RunControl = field(default_factory=RunControl)
+    failure: Exception | None = None
+    obstacles: dict[str, str] = field(default_factory=dict)
+    """Why each answer that was taken back could not be carried out, by its question's id."""
+    attempts_under_way: set[str] = field(default_factory=set)
+    gated_tasks: set[str] = field(default_factory=set)
+    joining: threading.Lock = field(default_factory=threading.Lock)
+    """Parallel calls may ask for the same review."""
+
+
+def current_run() -> Run | None:
+    run: Run | None = get_config()["configurable"].get(RUN_KEY)
+    return run
+
+
+def mark_model_calls(*, aside: bool) -> None:
+    """Tell a `Conversation`'s stream whether this task's next model calls are the answer."""
+    if current_run():
+        get_config()["metadata"][ASIDE_KEY] = aside
+
+
+class Abort(GraphBubbleUp):
+    """Carries an error past the retries that would hide it. The gate unwraps it."""
 
 
 class Call:
     """Shared by all the middleware around one call, so that their order does not matter."""
 
-    def __init__(self, task: ExecutionInfo, proposed: ToolCall, run: Run | None) -> None:
-        self.task, self.proposed, self.run = task, proposed, run
-        self.history = run.history(task, proposed) if run else CallHistory()
-        self.decisions = self.history.decisions
-        self.key = self.history.attempt_key or task.task_id
-        self.attempted_earlier = self.history.attempt is not None
-        self.honoured: list[Decision] = []
-        """The decisions whose asker this run has come through."""
+    def __init__(
+        self,
+        task: ExecutionInfo,
+        proposed: ToolCall,
+        origin: Origin,
+        run: Run | None,
+        store: ThreadStore | None,
+    ) -> None:
+        """With no checkpointer there is no store, and the record lasts as long as the task."""
+        self.task, self.proposed, self.origin = task, proposed, origin
+        self.run, self.store = run, store
+        self.channels: Mapping[str, Any] = {}
+        """Those of its agent, which show what middleware that has."""
+        self.model_node: str | None = None
+        """Where a `return_direct` call must go for the model to hear that it was refused."""
+        self.honoured: list[str] = []
+        """The ids of the decisions whose asker this run has come through."""
         self.arguments: Arguments | None = None
         """The latest reading, kept so that nothing is validated to another value."""
         self.checks: list[Check] = []
         self.cached: Callable[[Arguments], ToolMessage | None] | None = None
-        self.safe_to_repeat = False
-        self.in_browser = False
-        self.has_run = False
+        self.safe_to_repeat = self.in_browser = self.has_run = self.took_unnamed_answer = False
         self.executed_args: dict[str, Any] | None = None
         self.status: str | None = None
         self.output: ToolMessage | None = None
+        self.load(run.paused.get(task.task_id) if run else None)
+
+    # Its record
+
+    def load(self, stored: StoredTask | None) -> None:
+        """From what the store has read, and from what the checkpoint holds of its task."""
+        found = self.store and self.origin.find(self.store, self.task.task_id, self.proposed)
+        self.record = deepcopy(found) or self._new_record()
+        self.stored = stored or StoredTask()
+        self.shown: list[Question] = []
+        """The questions at which its task last paused. They may be a sub-agent's."""
+        if stored and self.store:
+            self._adopt(self.store, stored)
+        self.older_answers = [] if self.record.place else self.stored.answers
+        """Older formats kept decisions only there, by position."""
+        self.attempted_earlier = self.record.attempt is not None
+        if self.closing and not self.is_with_staff:
+            self.record.cancel()
+
+    def _new_record(self) -> CallRecord:
+        return CallRecord(
+            thread_id=str(self.task.thread_id),
+            key=self.origin.place,
+            name=self.proposed["name"],
+            proposed_args=plain(self.proposed["args"]),
+            tool_call_id=self.proposed["id"],
+            reply_id=self.origin.reply and self.origin.reply.id,
+            turn=self.turn,
+        )
+
+    def _adopt(self, store: ThreadStore, stored: StoredTask) -> None:
+        """Add the questions that LangChain's own layer or an older format asked."""
+        record = self.record
+        self.shown = [store.find_question(each)[1] for each in stored.interrupts]
+        carried = (a for a in stored.answers if isinstance(a, dict) and DECISION_KEY in a)
+        # Only the ledger can say that staff have decided.
+        earlier = [Question.decided_in(a) for a in carried if not a[DECISION_KEY].get("votes")]
+        if not record.version and any(each.asker for each in earlier):
+            record.key = self.task.task_id  # which its idempotency key was made from
+        own = (q for q in self.shown if self._is_own(q) and (self.run or not q.is_positional))
+        for question in (q for q in (*earlier, *own) if not record.question(q.id)):
+            record.questions.append(deepcopy(question))
+        record.questions.sort(key=lambda question: question.asked_at)
+
+    def _is_own(self, question: Question) -> bool:
+        """Or else a sub-agent inside the call's tool asks it."""
+        if "task_id" in (asked := question.asked):
+            return asked["task_id"] == self.task.task_id or bool(self.record.question(question.id))
+        if question.kind == "client_tool":
+            asked = asked["client_tool_call"] | {"tool_call_id": asked["client_tool_call"]["id"]}
+        about = asked.get("tool_call_id"), asked.get("name")
+        return about == (self.proposed["id"], self.proposed["name"])
+
+    def change(self, change: Change, *, fenced: bool = True) -> None:
+        """Change the record, and store it. It may block."""
+        if (store := self.store) is None:
+            change(self.record)
+            return
+        if not self.run and not self.record.version:
+            store.add_row()
+
+        def stamped(record: CallRecord) -> None:
+            change(record)
+            if not record.version:
+                record.thread_id, record.agent, record.user = (
+                    store.thread_id,
+                    store.agent,
+                    store.user,
+                )
+            record.place = record.place or self.origin.place
+            record.checkpoint_id = top_checkpoint_id() or record.checkpoint_id
+
+        self.record = deepcopy(store.change(self.record, stamped, fenced=fenced))
+
+    def question(self, kind: str, asked: dict[str, Any], **details: Any) -> Question:
+        """Its next one. The id is the same in every run that gets this far."""
+        number = len(self.record.questions)
+        question_id = f"{self.origin.question_prefix}{number:04x}"
+        return Question(id=question_id, kind=kind, asked=asked, **details)
+
+    def ask(self, question: Question) -> Steps[NoReturn]:
+        """Put the question on record, and then pause."""
+        yield Wait(partial(self.change, lambda record: record.ask(deepcopy(question))))
+        return (yield from self.pause_at(question))
+
+    def pause_at(self, question: Question) -> Steps[NoReturn]:
+        yield from self.erase_unnamed_answer()
+        if any(each.id == question.id for each in self.shown):
+            pause(self.stored.interrupts)
+        pause([Interrupt(question.asked, question.id, response_schema=question.schema)])
+
+    def erase_unnamed_answer(self) -> Steps[None]:
+        if self.store and not self.run and unnamed_answer() is not None:
+            saver = self.store.saver
+            yield either(saver.put_writes, saver.aput_writes, *erase_unnamed_answer())
+
+    def reopen(self, obstacle: str, fields: Any = ()) -> Steps[NoReturn]:
+        """Run nothing and take the last answer back, so that it can be given again."""
+        reason = f"The call to {self.proposed['name']!r} cannot run as decided: {obstacle}."
+        if not self.record.questions:
+            raise HookMistakeError(reason)
+        yield Wait(partial(self.change, lambda record: record.questions[-1].reopen()))
+        question = self.record.questions[-1]
+        if self.run:
+            self.run.obstacles[question.id] = reason
+        if question.delivery_id:
+            text = f"{reason} It has not run, and is back with staff."
+            raise TaskResult(self.task, self.close(IN_REVIEW, text))
+        if self.run:
+            yield from self.pause_at(question)
+        raise Abort(could_not_run(reason, fields))
+
+    # What the record says
+
+    @property
+    def turn(self) -> str | None:
+        return self.run.turn if self.run else self.origin.turn
 
     @property
     def closing(self) -> bool:
         return self.run is not None and self.run.closing
 
     @property
-    def approval(self) -> Decision | None:
-        """The last word given to one of the pack's approval layers."""
-        return next((d for d in reversed(self.decisions) if d.asker), None)
+    def delivers(self) -> Question | None:
+        """The detached question whose ending this call brings."""
+        asked = self.record.questions if self.origin.delivered_key else ()
+        return next((each for each in asked if each.delivery_id == self.proposed["id"]), None)
 
     @property
-    def staff_decision(self) -> Decision | None:
-        return next((d for d in reversed(self.decisions) if d.votes is not None), None)
+    def is_with_staff(self) -> bool:
+        """Whether it is the proposal of a call that is to run, or has run, as a delivery."""
+        reviews = [q for q in self.record.questions if q.delivery_id and q.kind == "review"]
+        return bool(reviews) and self.delivers not in (reviews[-1], self.record.unknown or reviews[-1])
+
+    @property
+    def decisions(self) -> list[Question]:
+        if self.delivers and self.delivers.kind == "unknown":
+            return [self.delivers]
+        asked = (each for each in self.record.questions if each.kind in ("approval", "review"))
+        return [each for each in asked if not each.is_open]
+
+    @property
+    def approval(self) -> Question | None:
+        """The last word given to one of the pack's approval layers."""
+        return next((each for each in reversed(self.decisions) if each.asker), None)
+
+    @property
+    def staff_decision(self) -> Question | None:
+        return next((q for q in reversed(self.decisions) if q.seats or q.is_for_staff), None)
+
+    @property
+    def client_question(self) -> Question | None:
+        return next((each for each in self.record.questions if each.kind == "client_tool"), None)
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the browser has answered it."""
+        return bool(self.client_question and self.client_question.status == "answered")
+
+    @property
+    def has_history(self) -> bool:
+        return bool(self.record.questions or self.record.attempt or self.is_over)
 
     @property
     def is_refused(self) -> bool:
-        return self.history.is_expired or any(d.refused_as for d in self.decisions)
+        return self.is_with_staff or any(each.is_refusal for each in self.decisions)
+
+    @property
+    def is_left_behind(self) -> bool:
+        """An approval is good only until its thread goes on, and a delivery only with its record."""
+        is_unused = self.approval and not (self.record.attempt or self.client_question)
+        is_stray = self.origin.delivered_key and not self.delivers
+        return bool((self.record.is_done and is_unused) or is_stray)
 
     @property
     def is_over(self) -> bool:
         """Whether its tool may not start, whatever any middleware says."""
-        return self.is_refused or (self.closing and not self.history.has_result)
+        is_withdrawn = self.client_question and self.client_question.is_refusal
+        is_closed = self.closing and not self.has_result
+        return bool(self.is_refused or self.is_left_behind or is_withdrawn or is_closed)
+
+    @property
+    def paused_midway(self) -> bool:
+        at_approval = any("args" in each.asked and self._is_own(each) for each in self.shown)
+        return bool(self.client_question or (self.shown and not at_approval))
 
     @property
     def started_earlier(self) -> bool:
-        return self.attempted_earlier or self.history.stopped_at == "midway"
+        return self.attempted_earlier or self.paused_midway
 
-    def refusal(self) -> ToolResult | None:
-        """The result of a call that was rejected, responded to or left to expire."""
-        if not self.is_refused:
-            return None
-        if decision := next((d for d in self.decisions if d.refused_as), None):
-            self.status = decision.refused_as
-            self.executed_args = (decision.question or {})["args"] if self.status == "ok" else None
-            message = self.sign(decision.message(self.proposed))
-        else:
-            message = self.close("expired", EXPIRED)
-        return message if self.status == "responded" else self.for_the_model(message)
+    @property
+    def asker_is_gone(self) -> bool:
+        if not (last := next(reversed(self.record.questions), None)) or "args" not in last.asked:
+            return False
+        if last.kind == "unknown":
+            return True  # no layer asked it
+        if last.asker:
+            return last.asker not in layers_in(self.channels)
+        return LANGCHAIN_APPROVAL_KEY not in self.channels
 
-    def for_the_model(self, message: ToolMessage) -> ToolResult:
-        """A result that is not the tool's own, and so must not end a `return_direct` run."""
-        if self.history.model_node and not self.closing:
-            return Command(update={"messages": [message]}, goto=self.history.model_node)
-        return message
+    def stay_paused(self) -> Steps[None]:
+        """An unanswered call goes no further, whatever its rule says today."""
+        if not self.is_over and (question := self.record.open_question) and not question.delivery_id:
+            yield from self.pause_at(question)
+        if self.run and not self.is_over and self.shown and all(q.is_open for q in self.shown):
+            pause(self.stored.interrupts)
+
+    # Its result
 
     def ending(self) -> ToolResult | None:
         """The result that stands in the tool's place, if the tool must not start."""
         if refusal := self.refusal():
             return refusal
-        if attempt := self.history.attempt:
+        if attempt := self.record.attempt:
             finished_earlier = attempt["status"] == "finished" and not self.has_run
-            is_final = finished_earlier or attempt["status"] == "unknown"
-            if is_final or self.closing or not self.safe_to_repeat:
+            may_repeat = self.safe_to_repeat and not (self.record.unknown or self.record.is_done)
+            if finished_earlier or self.closing or not may_repeat:
                 return self.result_of(attempt)
         return self._cancelled() if self.is_over else None
+
+    def refusal(self) -> ToolResult | None:
+        """The result of a call that people have refused, left unanswered or taken over."""
+        if self.is_with_staff:
+            return self.sent_for_review(self.record)
+        if (question := next((q for q in self.decisions if q.is_refusal), None)) is None:
+            return None
+        if self.record.attempt and question.kind != "unknown":
+            return self.result_of(self.record.attempt)
+        if question.status in _UNANSWERED:
+            return self.for_the_model(self.close(*_UNANSWERED[question.status]))
+        vote, name = question.votes[-1], self.proposed["name"]
+        said, self.status = vote["says"].get("message"), vote["says"].get("status", question.status)
+        if self.status == "rejected":
+            why = f" with reason: {said}" if said else ". It did not run. Do not try it again."
+            said = f"{'Staff' if question.seats else 'User'} rejected the tool call for `{name}`{why}"
+        self.executed_args = question.args if self.status == "ok" else None
+        status = "success" if self.status in ("responded", "ok") else "error"
+        message = ToolMessage(said, name=name, tool_call_id=self.proposed["id"] or "", status=status)
+        message = self.sign(as_a_decision(message, vote["decision"]))
+        return message if self.status == "responded" else self.for_the_model(message)
+
+    def sent_for_review(self, record: CallRecord) -> ToolResult:
+        """`record` is its own, or that of the same call, whose review it joins."""
+        review, delivering = record.detached, self.run.delivery_ids if self.run else ()
+        is_over = record.attempt or record.is_done or (review and review.delivery_id in delivering)
+        message = self.close(IN_REVIEW, _REVIEWED if is_over else _SENT, failed=False)
+        if not is_over:
+            message.response_metadata[REVIEW_KEY] = record.key
+        return self.for_the_model(message)
 
     def result_of(self, attempt: Attempt) -> ToolResult:
         self.executed_args = attempt["args"]
         if attempt["status"] == "finished":
-            result: ToolResult = attempt["result"]
+            result: ToolResult = deepcopy(attempt["result"])
             return result
         if attempt["status"] == "failed":
             return self.close("error", f"The tool failed: {attempt['error']}\n{_NOT_AGAIN}")
         return self.close("unknown", _UNKNOWN.format(_WHY_UNKNOWN[attempt["status"]]))
 
     def _cancelled(self) -> ToolMessage:
-        history = self.history
-        # An approved tool's start would be on record; that of any other would not.
-        if history.stopped_at == "approval" and (history.is_waiting or self.approval):
+        if self.is_left_behind:
             return self.close("cancelled", CANCELLED_UNRUN)
+        # An approved tool's start would be on record; that of any other would not.
         args = self.arguments.shown if self.arguments else plain(self.proposed["args"])
         self.executed_args = args
-        return self.close("cancelled" if history.is_waiting else "unknown", CANCELLED_OPEN)
+        waited_for = [self.client_question] if self.client_question else self.shown
+        was_waiting = waited_for and all(q.status in ("open", "withdrawn") for q in waited_for)
+        return self.close("cancelled" if was_waiting else "unknown", CANCELLED_OPEN)
 
     def refuse(self, status: str, reason: str) -> ToolResult:
         """End the call for a guard, without denying what has already happened to it."""
         if ending := self.ending():
             return ending
-        if self.has_run or self.started_earlier or self.history.stopped_at == "unknown":
+        is_old = self.run and self.task.checkpoint_id in self.run.old_checkpoints
+        was_cut_off = is_old and not (self.shown or self.record.questions)
+        if self.has_run or self.started_earlier or was_cut_off:
             status, reason = "unknown", f"{reason} An earlier try may have taken effect."
         return self.for_the_model(self.close(status, reason))
 
-    def reopen(self, obstacle: str) -> NoReturn:
-        """Run nothing and take the approval back, so that its question can be answered again."""
-        reason = f"The call to {self.proposed['name']!r} cannot run as decided: {obstacle}."
-        if self.history.attempt_key and not self.history.questions:
-            message = self.close(IN_REVIEW, f"{reason} It has not run, and is back with staff.")
-            raise TaskResult(self.task, message)
-        if not self.history.questions:
-            raise HookMistakeError(reason)
-        self.history.obstacle = reason
-        pause(self.history.questions)
+    def for_the_model(self, message: ToolMessage) -> ToolResult:
+        """A result that is not the tool's own, and so must not end a `return_direct` run."""
+        if self.model_node and not self.closing:
+            return Command(update={"messages": [message]}, goto=self.model_node)
+        return message
 
     def close(self, status: str, text: str, *, failed: bool = True) -> ToolMessage:
         """End the call in the pack's own words."""
@@ -165,16 +503,26 @@ class Call:
         return message
 
     def outcome(self) -> dict[str, Any]:
-        decisions = [each for decision in self.decisions for each in decision.for_the_record()]
+        votes = (vote for each in self.decisions for vote in each.votes if not vote.get("carried"))
+        keys = ("by", "decision", "time", "remembered")
+        decisions = [{key: vote[key] for key in keys if key in vote} for vote in votes]
         # The last decision that changed the call speaks for it, or else the last approval.
         changes = [each for each in decisions if each["decision"] != "approve"]
         main, staffs = (changes or decisions or [{}])[-1], self.staff_decision
+        refused = (each.status for each in self.decisions if each.status in ("rejected", "responded"))
         return {
-            "status": self.status
-            or next(filter(None, (d.refused_as for d in self.decisions)), None),
+            "status": self.status or (None if self.record.attempt else next(refused, None)),
             "executed_args": self.executed_args,
             "decision": main.get("decision"),
             "by": main.get("by"),
             "decisions": decisions,
-            **({"review_id": staffs.question["id"]} if staffs and staffs.question else {}),
+            **({"review_id": staffs.id} if staffs else {}),
         }
+
+
+def could_not_run(reason: str, fields: Any = ()) -> InvalidAnswerError:
+    return InvalidAnswerError(
+        f"{reason} It did not run, and its question is still open: "
+        "reject it, edit it, or answer again once the agent can run it.",
+        fields=fields,
+    )

@@ -1,20 +1,19 @@
-"""Stand on the tool itself, inside every wrapper, so that nothing gets round the record."""
+"""Hold a call to its record: as its task begins, and on the tool itself, inside every wrapper."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
 from uuid import UUID
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
-from langchain.agents.middleware import (
-    AgentMiddleware,
-    ToolCallRequest,
-)
+from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
-from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.messages import ToolMessage
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
@@ -22,35 +21,62 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import ExecutionInfo, get_runtime
 from langgraph.types import interrupt
 
+from agentkit._calls.answers import decided_arguments, require_its_ledger
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
-from agentkit._calls.call import Call, Check, idempotency_key
-from agentkit._calls.decisions import Decision
-from agentkit._calls.run import Attempt, current_run
-from agentkit._errors import AgentConfigError, OutcomeUnknownError
+from agentkit._calls.call import Abort, Call, Check, Origin, current_run
+from agentkit._calls.plain_run import PlainRun
+from agentkit._errors import AgentConfigError, AgentKitError, OutcomeUnknownError, ThreadBusyError
+from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question, digest
+from agentkit._ledger.store import ThreadStore
 from agentkit._messages import APPROVED_KEY, ToolResult, message_in
-from agentkit._steps import Steps, Wait, arun, run
-from agentkit._text import describe, shorten
+from agentkit._steps import Steps, Wait, arun, pass_on, run
+from agentkit._text import describe, plain, shorten
 from agentkit._upstream import (
-    WAYS_IN,
-    TaskResult,
-    may_stop_tasks,
-    overlaid,
-    own_tool_call,
-    pause,
-    replayed_answers,
-    runs_on_a_thread,
-    tool_call_id_in_tool,
-    unknown_tool_error,
+    WAYS_IN, TaskResult, answers_by_id, is_resuming, may_stop_tasks, model_turn_start, overlaid,
+    own_tool_call, replayed_answers, running_channels, runs_on_a_thread, tool_call_id_in_tool,
+    unknown_tool_error, unnamed_answer, running_saver, running_agent_name, layers_in,
 )
 
 logger = logging.getLogger("agentkit")
 
-_MAX_ERROR_CHARACTERS = 2_000
+ToolHandler: TypeAlias = Callable[[ToolCallRequest], ToolResult]
+AsyncToolHandler: TypeAlias = Callable[[ToolCallRequest], Awaitable[ToolResult]]
+
 NOT_AS_REVIEWED = "This call was denied: staff have not approved it with these arguments."
+_MAX_ERROR_CHARACTERS = 2_000
+_WHERE = "works inside a tool or wrap_tool_call, while an agent runs"
+
+guarded_tool_nodes: WeakSet[Any] = WeakSet()
+"""Those whose outermost wrapper is known to hold each call to its record."""
+
+
+class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
+    """Serves `wrap_tool_call` and its async twin from `_around_tool`, behind the call's gate."""
+
+    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        gate = Gate.of(request)
+        return gate.through(request) if gate.call.has_history else pass_on(request)
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> ToolResult:
+        return run(Gate.of(request).enter(self, request), handler)
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: AsyncToolHandler
+    ) -> ToolResult:
+        return await arun(Gate.of(request).enter(self, request), handler)
+
+
+def inherits_hook(middleware: AgentMiddleware[Any, Any, Any], base: type, hook: str) -> bool:
+    """Whether both forms of a hook are those of `base`, with nothing put around them."""
+    return all(
+        getattr(getattr(middleware, form), "__func__", None) is getattr(base, form)
+        for form in (hook, f"a{hook}")
+    )
+
 
 
 class Execution:
-    """One start of a call's tool."""
+    """One start of a call's tool: the last word before it, and the note of how it ended."""
 
     def __init__(self, call: Call, name: str, parameters: Parameters) -> None:
         self._call, self._name, self._parameters = call, name, parameters
@@ -66,16 +92,16 @@ class Execution:
         if ending := call.ending():
             return ending
         sent = self._parameters.visible(sent)
-        orphaned_edit = self._skip_orphaned_decisions()
+        orphaned_edit = self._orphaned_edit(sent)
         if call.approval:
             self.arguments = yield from self._as_decided(call.approval, sent, as_sent)
         elif orphaned_edit and as_sent:
-            call.reopen("the layer that would apply its edit is gone")
+            yield from call.reopen("the layer that would apply its edit is gone")
         else:
             self.arguments = self._as_sent(orphaned_edit or sent)
         call.arguments = self.arguments
         if staffs := call.staff_decision:
-            approved = yield from decided_arguments(call, staffs, self._parameters)
+            approved = yield from arguments_for(call, staffs, self._parameters)
             if approved.shown != self.arguments.shown:
                 return call.refuse("denied", NOT_AS_REVIEWED)
         # A call that the browser has been given has run, whatever a rule says today.
@@ -86,60 +112,90 @@ class Execution:
             call.status = "cached"
             return call.sign(hit)
         if call.approval and not call.in_browser:
-            yield from self._start_attempt()
+            yield Wait(partial(self._start_attempt, call.approval))
         if call.run:
-            yield from call.run.confirm_hold()
+            yield from call.run.store.confirming_lock()
         call.has_run, call.status, call.executed_args = True, None, self.arguments.shown
         return None
 
+    def _start_attempt(self, approval: Question) -> None:
+        call, earlier = self._call, self._call.record.attempt
+        attempt = Attempt(status="started", args=self.arguments.shown, turn=call.turn)
+        attempt["safe_to_repeat"] = call.safe_to_repeat
+
+        def start(record: CallRecord) -> None:
+            if record.attempt != earlier or any(each.is_refusal for each in record.questions):
+                raise ThreadBusyError(f"Another caller has just dealt with {self._name!r}.")
+            record.attempt = attempt
+
+        try:
+            if call.store:
+                require_its_ledger(approval, call.store)
+            call.change(start)
+        except AgentKitError as error:
+            raise Abort(error) from None
+        if call.run:
+            call.run.attempts_under_way.add(call.record.key)
+
     def end(self, result: Any, error: BaseException | None) -> Steps[Any]:
         """Returns the result as it was stored."""
-        call, attempt = self._call, self._call.history.attempt
+        call = self._call
         if not self.is_valid and (error or getattr(result, "status", None) == "error"):
             call.has_run, call.executed_args = False, None  # LangChain refused the arguments
         if isinstance(result, ToolMessage) and self._name == call.proposed["name"]:
             call.output = result.model_copy()  # wrappers may rewrite the original
         if call.decisions and call.has_run and (message := message_in(result, call.proposed["id"])):
             message.response_metadata[APPROVED_KEY] = True
-        if attempt is None and isinstance(error, OutcomeUnknownError):
-            return call.result_of(
-                Attempt(status="unknown", name=self._name, args=self.arguments.shown)
-            )
-        if attempt is None:
+        if call.record.attempt is None and not isinstance(error, OutcomeUnknownError):
             return result
+        attempt: Attempt = {"status": "started", "args": self.arguments.shown}
+        attempt.update(call.record.attempt or {})
         if isinstance(error, OutcomeUnknownError):
             attempt["status"] = "unknown"
         elif error is None:
-            attempt.update({"status": "finished", "result": result})
+            attempt.update({"status": "finished", "result": self._storable(result)})
         elif isinstance(error, GraphInterrupt):
             attempt["status"] = "paused"
         elif isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
             text = shorten(describe(error), _MAX_ERROR_CHARACTERS)
             attempt.update({"status": "failed", "error": text})
-        if call.run:
-            yield Wait(partial(call.run.end_attempt, call.key, attempt))
-        if attempt["status"] == "paused" and not call.safe_to_repeat:
+        if is_stuck := attempt["status"] == "paused" and not call.safe_to_repeat:
             logger.warning(
                 "The approved tool %r paused itself, and resuming would run it again from the "
                 "top. If that is harmless, give its approval rule 'safe_to_repeat': True.",
                 self._name,
             )
-            return call.result_of(attempt)
-        return call.result_of(attempt) if attempt["status"] == "unknown" else attempt.get("result")
+        is_unknown = is_stuck or attempt["status"] == "unknown"
+        yield Wait(partial(self._end_attempt, attempt, is_unknown))
+        return call.result_of(attempt) if is_unknown else attempt.get("result")
 
-    def _start_attempt(self) -> Steps[None]:
+    def _end_attempt(self, attempt: Attempt, is_unknown: bool) -> None:
+        """Never raises: the result must reach the checkpoint."""
         call = self._call
-        attempt = Attempt(status="started", name=self._name, args=self.arguments.shown)
-        attempt["safe_to_repeat"] = call.safe_to_repeat
-        if (staffs := call.staff_decision) and staffs.question:
-            attempt["reviewers"] = staffs.question["reviewers"]
-        earlier, call.history.attempt = call.history.attempt, attempt  # before any other thread
+
+        def end(record: CallRecord) -> None:
+            record.attempt = attempt
+            if is_unknown:
+                record.give_up()
+
         try:
+            call.change(end, fenced=False)  # the outcome is true whoever holds the thread by now
+        except Exception as error:
+            call.record.attempt = attempt
+            logger.exception("The outcome of %r could not be recorded.", self._name)
             if call.run:
-                yield Wait(partial(call.run.start_attempt, call.key, attempt, first=not earlier))
-        except Exception:
-            call.history.attempt = earlier
-            raise
+                call.run.failure = error
+                call.run.control.request_drain()
+        if call.run:
+            call.run.attempts_under_way.discard(call.record.key)
+
+    def _storable(self, result: Any) -> Any:
+        for form in _plainer_and_plainer(result) if self._call.store else ():
+            with suppress(TypeError, ValueError, OverflowError):
+                self._call.store.saver.serde.dumps_typed(form)  # type: ignore[union-attr]
+                return form
+            logger.warning("Part of what %r returned cannot be stored as it is.", self._name)
+        return result
 
     def _as_sent(self, sent: dict[str, Any]) -> Arguments:
         if self._call.arguments and sent == self._call.arguments.given:
@@ -150,21 +206,22 @@ class Execution:
             self.is_valid = False
             return Arguments(sent, sent)
 
-    def _as_decided(self, approval: Decision, sent: dict[str, Any], as_sent: bool) -> Steps[Any]:
+    def _as_decided(self, approval: Question, sent: dict[str, Any], as_sent: bool) -> Steps[Any]:
         call = self._call
-        if approval.question and approval.question["name"] != self._name:
-            call.reopen(f"other middleware turns it into a call to {self._name!r}")
+        if approval.asked["name"] != self._name:
+            yield from call.reopen(f"other middleware turns it into a call to {self._name!r}")
         arguments = yield from final_arguments(call, approval, self._parameters)
-        last = call.decisions[-1]
-        if not last.asker and last.shown and not self._agree(last.shown, arguments):
-            call.reopen("its reviewers approved different arguments")
+        if not (last := call.decisions[-1]).asker and not self._agree(last.args, arguments):
+            yield from call.reopen("its reviewers approved different arguments")
         if as_sent:
             with suppress(InvalidArguments):
                 if self._parameters.read(sent).shown == arguments.shown:
                     return arguments
-            call.reopen("nothing here can give the tool those arguments; restore its approval")
-        if approval in call.honoured and not self._agree(sent, arguments):
-            call.reopen("middleware after the approval changes its arguments; list that first")
+            why = "nothing here can give the tool those arguments; restore its approval"
+            yield from call.reopen(why)
+        if approval.id in call.honoured and not self._agree(sent, arguments):
+            why = "middleware after the approval changes its arguments; list that first"
+            yield from call.reopen(why)
         return arguments
 
     def _agree(self, args: dict[str, Any], arguments: Arguments) -> bool:
@@ -173,34 +230,62 @@ class Execution:
             return args in same or self._parameters.read(args).shown == arguments.shown
         return False
 
-    def _skip_orphaned_decisions(self) -> dict[str, Any] | None:
-        """Or the tool's own `interrupt()` would take one. Returns the last edit among them."""
-        edit = None
-        if any(not decision.asker for decision in self._call.decisions):
-            while orphan := Decision.stored_in(next(iter(replayed_answers()[1]), None)):
-                interrupt(None)
-                edit = orphan.answer["edited_action"]["args"] if orphan.kind == "edit" else edit
-        return edit
+    def _orphaned_edit(self, sent: dict[str, Any]) -> dict[str, Any] | None:
+        """An edit whose layer has not come for it. The tool's own `interrupt()` must not either."""
+        call, edit = self._call, None
+        by_position = [each for each in call.decisions if each.is_positional]
+        is_tools_own = not any(each.asked for each in call.shown)
+        for _ in (*by_position, *(() if is_tools_own else call.older_answers)):
+            if (answer := take_stored_decision()) and answer["type"] == "edit":
+                edit = answer["edited_action"]["args"]
+        unapplied = (q.edit for q in by_position if q.edit and not q.asker and q.asked["args"] == sent)
+        return next(unapplied, edit)
 
 
-def final_arguments(call: Call, approval: Decision, parameters: Parameters) -> Steps[Arguments]:
+def _plainer_and_plainer(result: Any) -> Iterator[Any]:
+    """The last form can always be stored."""
+    yield result
+    if (message := message_in(result, ...)) is None:
+        yield repr(result)
+        return
+    if message is result:
+        yield message.model_copy(update={"artifact": plain(message.artifact)})
+    text = str(message.text).encode(errors="replace").decode()
+    yield ToolMessage(
+        text, tool_call_id=message.tool_call_id, name=message.name, status=message.status
+    )
+
+
+def take_stored_decision(is_wanted: Callable[[Any], object] = bool) -> Any:
+    """The next answer that LangGraph would replay to `interrupt()`, if that is a decision."""
+    match replayed_answers()[1]:
+        case [{"type": "approve" | "edit" | "reject" | "respond"} as answer, *_] if is_wanted(answer):
+            return interrupt(None)
+    return None
+
+
+def _was_given_to_the_pack(answer: dict[str, Any]) -> object:
+    return answer.get(DECISION_KEY, {}).get("question", {}).get("middleware")
+
+
+def final_arguments(call: Call, approval: Question, parameters: Parameters) -> Steps[Arguments]:
     """Those of the pack's last approval, unless LangChain's own layer has since taken an edit."""
     later = call.decisions[call.decisions.index(approval) + 1 :]
-    last = next((each for each in reversed(later) if each.kind == "edit"), approval)
-    return decided_arguments(call, last, parameters)
+    last = next((each for each in reversed(later) if each.edit is not None), approval)
+    return arguments_for(call, last, parameters)
 
 
-def decided_arguments(call: Call, decision: Decision, parameters: Parameters) -> Steps[Arguments]:
+def arguments_for(call: Call, decision: Question, parameters: Parameters) -> Steps[Arguments]:
     def read() -> Arguments:
-        arguments, attempt = decision.arguments(parameters), call.history.attempt
-        if attempt and decision.edited and decision is call.approval:
+        arguments, attempt = decided_arguments(decision, parameters), call.record.attempt
+        if attempt and decision.edited and decision == call.approval:
             return parameters.restore(arguments.given, attempt["args"])  # with the same defaults
         return arguments
 
     try:
         return (yield from parameters.steps(read))
     except InvalidArguments as error:
-        call.reopen(str(error))
+        return (yield from call.reopen(str(error), error.fields))
 
 
 class ToolWatcher(BaseCallbackHandler):
@@ -247,6 +332,7 @@ class Gate(ToolWatcher):
         self.call = call
         self._tool: BaseTool | None = None
         self._copy: BaseTool | None = None
+        self._is_entered = self._is_on = False
         self._passing = 0
 
     @classmethod
@@ -255,35 +341,72 @@ class Gate(ToolWatcher):
         assert gate is not None
         return gate
 
+    def enter(self, layer: WrapsToolCalls, request: ToolCallRequest) -> Steps[ToolResult]:
+        """The outermost of the pack's layers reads the record, and stops an unanswered call."""
+        if self._is_entered:
+            return (yield from layer._around_tool(request))
+        call, plain_run = self.call, None
+        if getattr(request.tool, "return_direct", False):
+            call.model_node = model_turn_start(call.channels)
+        # Where no layer notes new replies, an old call can only be in a resumed run's first step.
+        may_be_old = not call.origin.is_new and (hasattr(layer, "_notes_new_replies") or is_resuming())
+        if call.run and call.closing:
+            call.run.control.request_drain()  # or a nested graph would go on to its model
+        self._is_entered = True
+        try:
+            if call.store and not call.run and may_be_old:
+                yield from (plain_run := PlainRun(call, call.store)).begin()
+            yield from call.stay_paused()
+            while call.stored.answers and take_stored_decision(_was_given_to_the_pack):
+                pass  # format 2 kept them there, where another layer would take them
+            result = yield from layer._around_tool(request)
+            if call.status == "unknown" and call.record.attempt and not call.record.unknown:
+                yield Wait(partial(call.change, CallRecord.give_up))
+            return result
+        except TaskResult as early:
+            return self._result_in(early)
+        except Abort as abort:
+            raise abort.args[0] from None
+        finally:
+            self._is_entered = False
+            if plain_run:
+                yield Wait(plain_run.end)
+
     def through(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        call, history = self.call, self.call.history
-        if history.is_waiting and not call.is_over:
-            pause(history.questions)
-        if history.asker_is_gone and call.is_over and (ending := call.ending()):
+        call = self.call
+        if call.is_over and call.asker_is_gone and (ending := call.ending()):
             return ending  # a wrapper that the approval shielded might do the deed itself
         try:
             result: ToolResult = yield self.put_on(request)
+            if self._tool is None and unknown_tool_error(result, request.tool_call["name"]):
+                if ending := call.ending():
+                    return ending
+                if call.decisions or (call.paused_midway and not call.has_result):
+                    yield from call.reopen("the agent has no tool of that name")
         except TaskResult as early:
-            if early.task.task_id != call.task.task_id:
-                raise
-            result = early.result
-        except GraphInterrupt:
-            if call.is_over and (ending := call.ending()):
+            return self._result_in(early)
+        except Exception as error:
+            # Nothing may ask about a call that is over, and no wrapper's fault may keep one open.
+            is_moot = call.closing or (call.is_over and isinstance(error, GraphInterrupt))
+            if is_moot and not isinstance(error, Abort) and (ending := call.ending()):
                 return ending
             raise
-        if self._tool is None and unknown_tool_error(result, request.tool_call["name"]):
-            if ending := call.ending():
-                return ending
-            if call.decisions or (history.stopped_at == "midway" and not history.has_result):
-                call.reopen("the agent has no tool of that name")
+        return result
+
+    def _result_in(self, early: TaskResult) -> ToolResult:
+        if early.task.task_id != self.call.task.task_id:
+            raise early
+        result: ToolResult = early.result
         return result
 
     def put_on(self, request: ToolCallRequest) -> ToolCallRequest:
         if isinstance(request, _GatedRequest):
             return request
-        if not self.call.history.is_watched:
-            self.call.history.is_watched = True
+        if not self._is_on:
+            self._is_on = True
             _listen(request.runtime.config.get("callbacks"), self)
+            if self.call.run:
+                self.call.run.gated_tasks.add(self.call.task.task_id)
         return _GatedRequest(request.tool_call, request.tool, request.state, request.runtime, self)
 
     def around(self, tool: BaseTool) -> BaseTool:
@@ -304,7 +427,7 @@ class Gate(ToolWatcher):
         return self._passing > 0
 
     def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
-        return (self.call, self._tool) if self.call.history.is_watched else None
+        return (self.call, self._tool) if self._is_on else None
 
     def _invoke(self, tool: BaseTool, /, input: Any, config: Any = None, **kwargs: Any) -> Any:
         return run(self._pass(tool, input), lambda go: go[0].invoke(go[1], config, **kwargs))
@@ -357,6 +480,7 @@ class _GatedRequest(ToolCallRequest):
 
 
 may_stop_tasks(Gate)
+
 # By the `id` of a task's ExecutionInfo. The task's callback manager keeps each one alive.
 _gates: WeakValueDictionary[int, Gate] = WeakValueDictionary()
 
@@ -366,47 +490,29 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     task: ExecutionInfo | None = get_runtime().execution_info
     if gate := _gates.get(id(task)):
         return gate
-    proposed: ToolCall | None = own_tool_call() or (request.tool_call if request else None)
-    if task is None or proposed is None:
+    calls = own_tool_call() or ([request.tool_call] if request else [])
+    if task is None or not calls:
         return None
-    gate = _gates[id(task)] = Gate(Call(task, proposed, current_run()))
+    channels, run = running_channels(), current_run()
+    origin = Origin.of(task.thread_id, channels["messages"].get(), calls)
+    store, saver = run.store if run else None, running_saver()
+    if not run and saver and task.thread_id is not None:
+        store = ThreadStore(ledger_in(channels), saver, str(task.thread_id), running_agent_name())
+    call = Call(task, calls[-1], origin, run, store)
+    call.channels = channels
+    gate = _gates[id(task)] = Gate(call)
     _listen(get_config().get("callbacks"), gate)
     return gate
+
+
+def ledger_in(channels: Mapping[str, Any]) -> Any:
+    """The one that an agent's `ApprovalMiddleware` was given, if any."""
+    return next(filter(None, (getattr(m, "_ledger", None) for m in layers_in(channels).values())), None)
 
 
 def _listen(manager: object, gate: Gate) -> None:
     if isinstance(manager, BaseCallbackManager) and gate not in manager.handlers:
         manager.handlers = [gate, *manager.handlers]  # first, so that no tracer is left mid-span
-
-
-ToolHandler: TypeAlias = Callable[[ToolCallRequest], ToolResult]
-AsyncToolHandler: TypeAlias = Callable[[ToolCallRequest], Awaitable[ToolResult]]
-
-
-class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
-    """Serves `wrap_tool_call` and its async twin from `_around_tool`."""
-
-    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        raise NotImplementedError
-
-    def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> ToolResult:
-        return run(self._around_tool(request), handler)
-
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: AsyncToolHandler
-    ) -> ToolResult:
-        return await arun(self._around_tool(request), handler)
-
-
-def inherits_hook(middleware: AgentMiddleware[Any, Any, Any], base: type, hook: str) -> bool:
-    """Whether both forms of a hook are those of `base`, with nothing put around them."""
-    return all(
-        getattr(getattr(middleware, form), "__func__", None) is getattr(base, form)
-        for form in (hook, f"a{hook}")
-    )
-
-
-_WHERE = "works inside a tool or wrap_tool_call, while an agent runs"
 
 
 class CurrentCall:
@@ -418,22 +524,26 @@ class CurrentCall:
     @property
     def idempotency_key(self) -> str:
         """32 hex digits: the same on every attempt at this call, and no other call's."""
+        if self._gate:
+            return self._gate.call.record.idempotency_key
         # A graph of the user's own may run several calls in one task.
-        key = (
-            self._gate.call.key if self._gate else f"{self._task.task_id}/{tool_call_id_in_tool()}"
-        )
-        return idempotency_key(self._task.thread_id, key)
+        key = f"{self._task.task_id}/{tool_call_id_in_tool()}"
+        return digest(str(self._task.thread_id), key)[:32]
 
     @property
     def resumed(self) -> bool:
         """Whether an earlier run let this call past this point, so that a quota counts it once."""
-        used, ahead = replayed_answers()
-        if ahead or self._gate is None:
-            return bool(ahead)
-        call = self._gate.call
+        (used, ahead), call = replayed_answers(), self._gate and self._gate.call
+        if ahead or (unnamed_answer() is not None and not (call and call.took_unnamed_answer)):
+            return True
+        if call is None:
+            return False
+        if not call.has_history:  # which a plain run reads only at the pack's first layer
+            prefix = call.origin.question_prefix
+            return any(each.startswith(prefix) for each in answers_by_id()) or (call.paused_midway and not used)
         if call.is_over or call.attempted_earlier or (call.started_earlier and not used):
             return True
-        return not call.has_run and call.approval not in (None, *call.honoured)
+        return bool(not call.has_run and call.approval and call.approval.id not in call.honoured)
 
     @property
     def cached(self) -> bool:

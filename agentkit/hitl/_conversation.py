@@ -16,13 +16,25 @@ from agentkit._ledger import Ledger
 from agentkit._options import require
 from agentkit._steps import Steps, arun, run
 from agentkit._upstream import Graph
-from agentkit.hitl._drivers import acall, astream, call, stream
-from agentkit.hitl._input import ClientTools, Messages, graph_input
-from agentkit.hitl._thread import Thread
+from agentkit.hitl._running import acall, astream, call, stream
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+from uuid import uuid4
+
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation, convert_to_messages
+
+from agentkit._errors import AgentConfigError
+from agentkit._upstream import Graph, backend_tools, with_subgraphs
+from agentkit.middlewares.client_tool import Definition, read_definitions
+
+from agentkit.hitl._thread import Thread, ledger_of
 from agentkit.hitl._types import Answer, PendingCall, Turn
 
 _MAX_THREAD_ID_CHARACTERS = 512
-_warned_about: WeakSet[BaseCheckpointSaver[Any]] = WeakSet()
+Messages: TypeAlias = str | BaseMessage | Sequence[MessageLikeRepresentation]
+ClientTools: TypeAlias = Sequence[Mapping[str, Any]] | None
+
+
 
 
 class Conversation:
@@ -35,13 +47,15 @@ class Conversation:
     Args:
         agent: A compiled graph with a checkpointer: an agent, or a workflow around one.
         thread_id: Names the thread in the checkpointer.
-        ledger: Extends the guarantees from this process to all that share the ledger.
+        ledger: Where calls are recorded. Default: in the checkpointer's own database.
         context: The runtime context of each run.
-        user: Whose thread it is. A rule with `reviewers` needs this, and never lets them decide.
+        user: Whose thread it is, from their first use of it. Any other gets `NotAllowedError`.
+            With none, the caller is the application itself. A rule with `reviewers` needs a
+            user, and never lets them decide.
 
     Example:
         ```python
-        chat = Conversation(agent, "thread-1", ledger=Ledger("sqlite:///ledger.db"))
+        chat = Conversation(agent, "thread-1", user="li")
         turn = chat.send("给张三发一封邮件")
         turn = chat.resume(turn.pending[0].approve(by="li"))
         print(turn.text)
@@ -62,7 +76,7 @@ class Conversation:
         is_a_name = isinstance(user, str) and user.strip() and "\0" not in user
         require(user is None or is_a_name, "Conversation's user", "a name, as text")
         self._user = user
-        self._agent, self._thread_id, self._ledger, self._context = agent, name, ledger, context
+        self._agent, self._thread_id, self._ledger, self._context = agent, name, ledger_of(agent, ledger), context
 
     def send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
         """Run the agent on a new message, first cancelling anything that is still open.
@@ -228,11 +242,38 @@ def checked_saver(agent: Graph, ledger: Ledger | None) -> BaseCheckpointSaver[An
         raise AgentConfigError(
             'ledger must be a Ledger, as in ledger=Ledger("sqlite:///ledger.db").'
         )
-    if ledger is None and not isinstance(saver, InMemorySaver) and saver not in _warned_about:
-        _warned_about.add(saver)
-        warnings.warn(
-            f"{type(saver).__name__} outlives this process, but with no ledger a crash or a second "
-            'process can repeat an approved call. Pass ledger=Ledger("sqlite:///ledger.db").',
-            stacklevel=3,
-        )
     return saver
+
+
+def graph_input(agent: Graph, given: Messages, client_tools: ClientTools) -> dict[str, Any]:
+    # A tuple is LangChain's (role, text) form of one message.
+    is_one = isinstance(given, str | BaseMessage | Mapping) or not isinstance(given, Iterable)
+    is_pair = isinstance(given, tuple) and all(isinstance(part, str) for part in given)
+    listed: Any = [given] if is_one or is_pair else given
+    try:
+        messages = convert_to_messages(listed)
+    except (ValueError, NotImplementedError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise AgentConfigError(
+            f"send() takes text, a message or a list of them: {reason}"
+        ) from None
+    if not messages or (isinstance(given, str) and not given.strip()):
+        raise AgentConfigError("send() got an empty message. To go on without one, call recover().")
+    # A turn is known by its message's id before the graph would give it one.
+    messages = [m if m.id else m.model_copy(update={"id": str(uuid4())}) for m in messages]
+    if client_tools is None:
+        return {"messages": messages}
+    definitions = checked_client_tools(agent, client_tools)
+    has_key = "client_tools" in agent.channels
+    return {"messages": messages, **({"client_tools": definitions} if has_key else {})}
+
+
+def checked_client_tools(agent: Graph, client_tools: object) -> list[Definition]:
+    graphs = with_subgraphs(agent)
+    definitions = read_definitions(client_tools, {n for g in graphs for n in backend_tools(g)})
+    if definitions and "client_tools" not in agent.channels:
+        raise AgentConfigError(
+            "This agent takes no client tools. Add ClientToolMiddleware() to its middleware; a "
+            "workflow around it needs a `client_tools` state key too."
+        )
+    return definitions

@@ -1,30 +1,21 @@
-"""Bring the ending of a detached case to its thread, as a call that the ledger answers for.
+"""Bring the ending of a detached question to its thread, as a call that the ledger answers for.
 
 The messages say nothing of the ending. Only the call's result does, which no user can write.
 """
 
-from copy import deepcopy
 from typing import Any
 from uuid import uuid4
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    HumanMessage,
-    ToolCall,
-    add_notification_metadata,
-)
+from langchain_core.messages import AIMessage, HumanMessage, ToolCall, add_notification_metadata
 from langgraph.runtime import ExecutionInfo
 
-from agentkit._calls.call import IN_REVIEW, Call
-from agentkit._calls.decisions import Decision
-from agentkit._calls.run import Attempt, CallHistory
-from agentkit._clock import timestamp
+from agentkit._calls.call import IN_REVIEW, Call, Origin
+from agentkit._ledger.record import CallRecord
 from agentkit._messages import DELIVERY_SOURCE
-from agentkit._state import has_any_approval
-from agentkit._upstream import Graph, is_an_agent, tool_node
-from agentkit.hitl._case import Case
+from agentkit._steps import Steps
+from agentkit._upstream import Graph, is_an_agent, layers_in, tool_node, with_subgraphs
 from agentkit.hitl._view import ThreadView
+from agentkit.middlewares.audit import AuditMiddleware, entries_outside_a_run
 
 _NOTES = {
     "review": "The review of an earlier call to `{}` has ended.",
@@ -32,49 +23,29 @@ _NOTES = {
 }
 
 
-def new_call_id() -> str:
-    return f"call_{uuid4().hex[:24]}"
-
-
 def takes_deliveries(agent: Graph) -> bool:
-    return tool_node(agent) is not None and (is_an_agent(agent) or has_any_approval(agent))
+    return tool_node(agent) is not None and bool(is_an_agent(agent) or layers_in(agent.channels))
 
 
-def delivery_messages(case: Case) -> list[BaseMessage]:
-    text = f"{_NOTES[case.kind].format(case.name)} Its result follows. Tell the user."
+def delivery_messages(record: CallRecord) -> list[Any]:
+    assert (question := record.detached)
+    text = f"{_NOTES[question.kind].format(record.name)} Its result follows. Tell the user."
     note = add_notification_metadata(HumanMessage(text, id=str(uuid4())), source=DELIVERY_SOURCE)
-    marks = {DELIVERY_SOURCE: True}
-    return [note, AIMessage("", tool_calls=[_call(case)], id=str(uuid4()), response_metadata=marks)]
+    is_proposed = question.kind == "review" and record.proposed_args is not None
+    args: Any = record.proposed_args if is_proposed else question.args
+    call = ToolCall(name=record.name, args=args, id=question.delivery_id, type="tool_call")
+    marks = {DELIVERY_SOURCE: record.key}
+    return [note, AIMessage("", tool_calls=[call], id=str(uuid4()), response_metadata=marks)]
 
 
-def delivery_history(case: Case, attempt: Attempt | None) -> CallHistory:
-    earlier = filter(None, map(Decision.stored_in, deepcopy(case.earlier_decisions)))
-    return CallHistory(
-        decisions=[*earlier, case.decision()],
-        attempt=attempt,
-        attempt_key=case.attempt_key,
-        stopped_at="approval",
-        approval=case.question,
-    )
-
-
-def told_without_a_run(case: Case, view: ThreadView) -> dict[str, Any]:
+def told_without_a_run(record: CallRecord, view: ThreadView) -> Steps[dict[str, Any]]:
     """The state update for a workflow, which has no turn of the model to start."""
-    call = Call(ExecutionInfo("", "", case.attempt_key), _call(case), None)
-    call.decisions.append(case.decision())
+    messages, graph = delivery_messages(record), view.top.graph
+    origin = Origin.of(record.thread_id, messages, messages[-1].tool_calls)
+    call = Call(ExecutionInfo("", "", ""), messages[-1].tool_calls[0], origin, None, view.store)
     result: Any = call.refusal() or call.close(IN_REVIEW, "This agent cannot run the call.")
     result.id = str(uuid4())
-    update: dict[str, Any] = {"messages": [*delivery_messages(case), result]}
-    trail = view.top.values.get("audit") or ()
-    if first := next((entry for entry in trail if entry["id"] == case.attempt_key), None):
-        outcome = call.outcome()
-        # The first entry's arguments are masked.
-        outcome["executed_args"] = outcome["executed_args"] and first["executed_args"]
-        words = {"result": None, "error": None}
-        update["audit"] = [first | outcome | words | {"id": case.id, "time": timestamp()}]
-    return update
-
-
-def _call(case: Case) -> ToolCall:
-    proposed = case.proposed or case.question
-    return ToolCall(name=proposed["name"], args=proposed["args"], id=case.call_id, type="tool_call")
+    layers = (each for inner in with_subgraphs(graph) for each in layers_in(inner.channels).values())
+    audit = next((each for each in layers if isinstance(each, AuditMiddleware)), None)
+    entries = yield from entries_outside_a_run(audit, call, result, view.top.values)
+    return {"messages": [*messages, result], **({"audit": entries} if "audit" in graph.channels else {})}

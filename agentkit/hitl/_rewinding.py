@@ -13,18 +13,9 @@ from langchain_core.messages import (
 from agentkit._errors import AgentConfigError, NotAllowedError
 from agentkit._messages import APPROVED_KEY, DELIVERY_SOURCE, OUTCOME_KEY, message_in
 from agentkit._text import shorten
-from agentkit.hitl._records import Records
+from agentkit._ledger import sql
+from agentkit._messages import users_messages
 from agentkit.hitl._view import ThreadView
-
-
-def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
-    """Without the summaries and notes that are written in the user's role."""
-    return [m for m in messages if isinstance(m, HumanMessage) and not get_notification_metadata(m)]
-
-
-def turn_of(messages: Sequence[BaseMessage]) -> str | None:
-    """Names the turn that a list of messages ends in."""
-    return next((m.id for m in reversed(messages) if isinstance(m, HumanMessage)), None)
 
 
 def dropped_from(view: ThreadView, message_id: str | None) -> list[BaseMessage]:
@@ -60,17 +51,17 @@ def _proposed_in(messages: Sequence[BaseMessage]) -> list[tuple[str, object]]:
     return [(call["name"], call["args"]) for reply in own for call in reply.tool_calls]
 
 
-def refuse_past_an_effect(view: ThreadView, dropped: list[BaseMessage], records: Records) -> None:
+def refuse_past_an_effect(view: ThreadView, dropped: list[BaseMessage]) -> None:
     """It may block."""
-    if name := next(_effects(view, dropped, records), None):
+    if name := next(_effects(view, dropped), None):
         raise NotAllowedError(
             f"An approved call to {name!r} has run since that message, or may have, so nothing "
             "was dropped. Send a new message instead."
         )
 
 
-def _effects(view: ThreadView, dropped: list[BaseMessage], records: Records) -> Iterator[str]:
-    yield from (question.call.name for question in view.questions if question.follows_an_approval)
+def _effects(view: ThreadView, dropped: list[BaseMessage]) -> Iterator[str]:
+    yield from (pause.call.name for pause in view.pauses if pause.follows_an_approval)
     results = [message for message in dropped if isinstance(message, ToolMessage)]
     for result in results:
         outcome = result.response_metadata.get(OUTCOME_KEY, {})
@@ -82,7 +73,9 @@ def _effects(view: ThreadView, dropped: list[BaseMessage], records: Records) -> 
     kept = {
         m.tool_call_id for m in view.top.messages[: -len(dropped)] if isinstance(m, ToolMessage)
     }
-    for attempt in records.all_attempts():
+    view.store.read(sql.READ_ALL)
+    for record in view.store.matching(lambda record: record.attempt):
+        assert (attempt := record.attempt)
         if "turn" in attempt:
             is_dropped = attempt["turn"] in turns
         else:  # format 1 does not say when, so it counts unless its result is kept
@@ -90,4 +83,4 @@ def _effects(view: ThreadView, dropped: list[BaseMessage], records: Records) -> 
             is_kept = answer is not None and answer.tool_call_id in kept
             is_dropped = not is_kept and bool(results or view.top.snapshot.tasks)
         if is_dropped:
-            yield attempt["name"]
+            yield record.name

@@ -1,297 +1,342 @@
-"""What can be done with a thread, written once for `Conversation`, the route, sync and async."""
+"""What can be done with a thread, written once for `Conversation`, `Inbox` and the route."""
 
-import asyncio
-import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from copy import deepcopy
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from langchain_core.messages import HumanMessage, RemoveMessage
-from langgraph.checkpoint.base import BaseCheckpointSaver
+from langchain_core.runnables import RunnableConfig
 from langgraph.constants import END, START
 from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.types import Command
 from pydantic import ValidationError
 
-from agentkit._calls.run import RUN_KEY
-from agentkit._errors import AgentConfigError, InvalidAnswerError, StaleAnswerError, ThreadBusyError
-from agentkit._ledger import Ledger, MemoryStore, index_in, store_in
+from agentkit._calls.answers import invalid_answer, read_answer
+from agentkit._calls.arguments import InvalidArguments
+from agentkit._calls.call import RUN_KEY, Abort, Run, could_not_run
+from agentkit._calls.gate import ledger_in
+from agentkit._errors import AgentConfigError, InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._ledger import Ledger, sql
+from agentkit._ledger.record import CallRecord, Question, timestamp
+from agentkit._ledger.store import Change, ThreadStore
+from agentkit._messages import turn_of
 from agentkit._model_calls import is_refused_request
 from agentkit._steps import Steps, Wait, either
-from agentkit._text import explain
-from agentkit._upstream import MODEL_NODE, Graph, refuses_checkpoints
-from agentkit.hitl._answers import (
-    match_questions,
-    only_for_staff,
-    refuse_if_with_staff,
-    resume_values,
-)
-from agentkit.hitl._books import Books
-from agentkit.hitl._case import Case
-from agentkit.hitl._cases import Cases
-from agentkit.hitl._closing import cancelled_results, last_writes, needs_middleware
+from agentkit._text import explain, shorten
+from agentkit._upstream import Graph, lone_call, model_turn_end, refuses_checkpoints, sends_in, task_namespace, with_subgraphs
+from agentkit.hitl._closing import cancelled_results, last_writes
 from agentkit.hitl._delivery import delivery_messages, takes_deliveries, told_without_a_run
-from agentkit.hitl._fencing import fenced
-from agentkit.hitl._graph_run import GraphRun
-from agentkit.hitl._guard import RunGraph
-from agentkit.hitl._question import Level, Question
-from agentkit.hitl._reader import CLOSING_KEY, read_view, thread_config, with_records
-from agentkit.hitl._records import Records
-from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from, turn_of
-from agentkit.hitl._shared_reads import SharedReads
+from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
+from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from
+from agentkit.hitl._running import LOCKS_KEY, LockedSaver, Reads, RunGraph
 from agentkit.hitl._types import Answer, PendingCall, Turn
-from agentkit.hitl._view import ThreadView
+from agentkit.hitl._view import CLOSING_KEY, DeployedRule, GraphState, Pause, ThreadView
 from agentkit.middlewares.client_tool import Definition
 
-# Half a second in all: enough for a closed stream or a killed process to let go.
-_LOCK_WAITS = (0.01, 0.04, 0.1, 0.15, 0.2)
+_METHODS = {
+    "approval": "approve(), edit(), reject() or respond()",
+    "client_tool": "result() or error()",
+    "interrupt": "answer()",
+}
+
+
+def thread_config(thread_id: str, **extra: Any) -> RunnableConfig:
+    return {"configurable": {"thread_id": thread_id, **extra}}
+
+
+def ledger_of(agent: Graph, given: Ledger | None) -> Ledger | None:
+    """`None` stands for the one beside the checkpointer."""
+    return given or next(filter(None, (ledger_in(g.channels) for g in with_subgraphs(agent))), None)
 
 
 class Thread:
     """One caller's use of one thread. A driver carries out its steps, and then releases it."""
 
     def __init__(
-        self, agent: Graph, thread_id: str, ledger: Ledger | None, context: Any, user: str | None
+        self,
+        agent: Graph,
+        thread_id: str,
+        ledger: Ledger | None,
+        context: Any = None,
+        user: str | None = None,
     ) -> None:
-        saver = cast("BaseCheckpointSaver[Any]", agent.checkpointer)
-        store = store_in(ledger, thread_id) if ledger else MemoryStore(saver, thread_id)
-        self._reads = SharedReads()
-        self._saver = self._reads.over(fenced(saver, store.lock))
-        self.agent, self.id, self.context = (
-            agent.copy({"checkpointer": self._saver}),
-            thread_id,
-            context,
-        )
-        self.records = Records(store, agent, thread_id, user)
-        cases = Cases(index_in(ledger, self.records.agent), self._saver.serde) if ledger else None
-        self._cases, self.books = cases, Books(self.records, cases)
+        self.id, self.context, self._reads = thread_id, context, Reads()
+        self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), user)
+        self._saver = LockedSaver(agent.checkpointer, self.store, self._reads)
+        self.agent = agent.copy({"checkpointer": self._saver})
         self.client_tools: list[Definition] | None = None
         self.page_context: str | None = None
-        self.stays_marked = False
-        """Whether its caller has more to do after a run, which a sweep must know of."""
-        self._running: GraphRun | None = None
+        self.has_more_to_do = False
+        """Whether its caller goes on after a run, so that a sweep must still find it then."""
+        self._delivered: set[str | None] = set()
+        self._run: Run | None = None
 
     def release(self) -> None:
-        self.records.store.lock.release()
+        self.store.release()
+
+    # What each method of `Conversation` does
 
     def send(self, read_input: Callable[[], dict[str, Any]]) -> Steps[Turn]:
         graph_input = yield Wait(read_input)  # first, so that bad input cancels nothing
         return (yield from self.start((yield from self.hold()), graph_input)).turn()
 
+    def pending(self) -> Steps[list[PendingCall]]:
+        yield Wait(self.store.read)
+        return (yield from self.view()).pending
+
     def resume(self, answers: Sequence[Answer]) -> Steps[Turn]:
         view = yield from self.hold()
-        try:
-            matched = match_questions(view, answers)
-        except StaleAnswerError:
-            for answer in answers if self._cases else ():  # a detached review shows no question
-                case = yield Wait(partial(cast("Cases", self._cases).by_card, answer.id))
-                if case and case.is_open and case.thread_id == self.id:
-                    raise only_for_staff(case.name) from None
-            raise
-        if late := [question.call.name for question, _ in matched if question.is_expired]:
+        ids = [getattr(answer, "id", None) for answer in answers]
+        if late := [p for p in view.answered if p.id in ids and p.question.status == "expired"]:
             yield from self.proceed(view)
             raise StaleAnswerError(
-                f"The deadline for {late[0]!r} has passed, so the call was closed as expired. "
-                "No answer in this batch was used; recover() returns the thread as it is now."
+                f"The deadline for {late[0].call.name!r} has passed, so the call was closed as "
+                "expired. No answer in this batch was used; recover() returns the thread as it is."
             )
-        return (yield from self.answer(view, matched)).turn()
+        return (yield from self.answer(view, answers)).turn()
 
     def cancel(self, *, force: bool = False) -> Steps[Turn]:
         view = yield from self.close((yield from self.hold(force=force)))
-        if self.books.has_ledger and any(c.is_open for c in (yield Wait(self.records.cases))):
+        yield from self._leave_behind(view)
+        for record in self.store.matching(lambda record: record.undelivered):
             yield from self.mark()
-            yield Wait(partial(self.books.withdraw, detached=True))
-            for case in (yield Wait(partial(self.books.balance, view))):
-                if case.status == "withdrawn":
-                    view = yield from self.deliver(view, case, closing=True)
+            record = yield Wait(partial(self.store.change, record, CallRecord.cancel))
+            if record.detached and record.detached.status == "withdrawn":
+                view = yield from self.deliver(view, record, closing=True)
         return (yield from self._finish(view)).turn()
 
     def recover(self) -> Steps[Turn]:
-        self.books.needs_balancing = True  # which also enters a thread of format 1 in the books
-        view = yield from self.hold()
-        # The run stays its starter's, who must not get to approve what it asks for.
-        self.records.user = (yield Wait(self.records.store.marked_user)) or self.records.user
-        return (yield from self.proceed(view)).turn()
+        return (yield from self.proceed((yield from self.hold()))).turn()
 
     def rewind(self, message_id: str | None) -> Steps[Turn]:
         return (yield from self.drop((yield from self.hold()), message_id)).turn()
 
-    def drop(self, view: ThreadView, message_id: str | None) -> Steps[ThreadView]:
-        """Drop a message of the user's, and all that came after it."""
-        first = dropped_from(view, message_id)[0].id
-        if view.deliveries and not view.is_closing:  # staff's decision is no turn of the user's
-            view = yield from self.proceed(view)
-        dropped = dropped_from(view, first)
-        yield Wait(partial(refuse_past_an_effect, view, dropped, self.records))
-        yield from self.mark()
-        yield Wait(partial(self.books.withdraw_unseen, {message.id for message in dropped}))
-        view = yield from self.close(view)
-        removals = [RemoveMessage(str(message.id)) for message in removed_from(view, first)]
-        yield self._update(view.top, {"messages": removals}, START)
-        return (yield from self._finish((yield from self._end_steps((yield from self.view())))))
-
     def delete(self) -> Steps[None]:
         view = yield from self.hold()
-        yield Wait(partial(self.books.refuse_if_in_doubt, view))
-        # Whatever a kill leaves, no review lacks its thread, and no open call its rows.
-        yield Wait(self.records.store.delete_questions)
-        yield either(self._saver.delete_thread, self._saver.adelete_thread, self.id)
-        said = [m.id for m in view.top.messages if m.id and isinstance(m, HumanMessage)]
-        yield Wait(partial(self.records.delete_all, said))
+        for record in self.store.matching(lambda record: record.is_live):
+            if record.is_started or (record.unknown and record.unknown.is_open):
+                raise NotAllowedError(
+                    f"The outcome of a call to {record.name!r} on this thread is unknown, so "
+                    "nothing was deleted. Call recover(), then Inbox.resolve() if it still is."
+                )
+        yield from self._intend("delete")
+        yield from self._erase(view)
 
     def remembered(self) -> Steps[list[str]]:
-        return sorted({row.name for row in (yield Wait(self.records.remembered))})
+        return sorted({record.name for record in (yield from self._remembered())})
 
     def forget(self, name: str | None) -> Steps[None]:
-        yield from self._acquire()
-        keys = [
-            row.key for row in (yield Wait(self.records.remembered)) if name in (None, row.name)
-        ]
-        yield Wait(partial(self.records.store.remove, keys))
+        def forget(record: CallRecord) -> None:
+            for question in record.questions:
+                question.is_remembered = False
+
+        yield from self.store.acquire(f"Thread {self.id!r}")
+        named = [each for each in (yield from self._remembered()) if name in (None, each.name)]
+        yield Wait(partial(self.store.change_all, [(each, forget) for each in named]))
+
+    def _remembered(self) -> Steps[list[CallRecord]]:
+        yield Wait(partial(self.store.read, sql.READ_REMEMBERED))
+        return self.store.matching(lambda record: any(q.is_remembered for q in record.questions))
+
+    # Reading the thread, and taking it over
+
+    def view(self, *, with_records: bool = True) -> Steps[ThreadView]:
+        agent, reads, config = self.agent, self._reads, thread_config(self.id)
+        for each in (reads.spare, reads.latest, reads.paused, reads.sends):
+            each.clear()
+        top = GraphState(agent, (yield either(agent.get_state, agent.aget_state, config, subgraphs=True)))
+        view = ThreadView(top, self.store, dict(reads.sends))
+        if view.is_idle:  # or reading has applied its tasks' writes, and more may be stored
+            reads.spare |= reads.latest
+        keys = []
+        for state, task in ((state, task) for state in top.walk() for task in state.open_tasks):
+            if task.state is None and len(task.interrupts) > 1:  # they arrive in any order
+                config = thread_config(self.id, checkpoint_ns=task_namespace(state.namespace, task))
+                saved = yield either(self._saver.get_tuple, self._saver.aget_tuple, config)
+                calls = (lone_call(send.arg) for send in (sends_in(saved) if saved else ()))
+                view.call_order.extend(call["id"] for call in calls if call)
+            keys += view.unread_keys(task)
+        if keys and with_records:  # all that a pause needs is live, unless something has gone wrong
+            yield Wait(partial(self.store.read, sql.READ_KEYS, keys))
+        return view
+
+    def hold(self, *, force: bool = False) -> Steps[ThreadView]:
+        yield from self.store.acquire(f"Thread {self.id!r}", force=force)
+        return (yield from self.take_over(force=force))
+
+    def take_over(self, *, force: bool = False) -> Steps[ThreadView]:
+        """For whoever has just locked the thread: end what its last holder could not."""
+        view, row = (yield from self.view()), self.store.row
+        if row.intent == "delete":
+            yield from self._erase(view)
+            return (yield from self.view())
+        locks: Any = (view.top.snapshot.metadata or {}).get(LOCKS_KEY, 0)
+        if is_behind := locks >= row.locks:
+            row.locks = locks + 1
+            yield Wait(partial(tell_of_lost_reviews, view))
+        if view.pauses or self.store.records:
+            yield Wait(partial(self._catch_up, view, force))
+            yield from self._leave_behind(view, is_behind=is_behind)
+        if row.intent == "rewind":
+            with suppress(AgentConfigError, NotAllowedError):  # it had got that far, or is too late
+                return (yield from self.drop(view, row.intent_target))
+            return (yield from self.end(view))
+        return view
+
+    def refuse_beside_a_plain_run(self) -> None:
+        """That takes no lock on the thread, but one on each call that has a record."""
+        for record in self.store.matching(lambda record: record.is_started):
+            (lock := self.store.lock_named(self.id, record.key)).read()
+            if not lock.is_free:
+                raise ThreadBusyError(f"A plain run is calling {record.name!r} on this thread.")
+
+    def _catch_up(self, view: ThreadView, force: bool) -> None:
+        """With the time that has passed, and with any attempt that was cut off."""
+
+        def catch_up(record: CallRecord) -> None:
+            if record.open_question:
+                record.open_question.expire()
+            if record.attempt and not record.attempt.get("safe_to_repeat", True):
+                record.give_up()
+
+        if not force:
+            self.refuse_beside_a_plain_run()
+        # A review or a deadline that only the checkpoint shows must be found by inbox and sweep.
+        ours, known = (None, self.store.database.id), self.store.matching(lambda r: r.version)
+        lost = (p for p in view.pauses if p.question.asked.get("ledger") in ours)
+        lost = (p for p in lost if p.question.is_for_staff or p.question.expires_at)
+        for record in (*known, *(pause.record for pause in lost if not pause.record.version)):
+            if record.is_live:
+                self.store.change(record, catch_up)
+
+    def _leave_behind(self, view: ThreadView, *, is_behind: bool = False) -> Steps[None]:
+        """Finish the records of the calls that the thread has gone on from."""
+
+        def leave(record: CallRecord) -> None:
+            has_left, is_detached = view.has_left(record, self._delivered), record.undelivered
+            if view.is_older_than(record) and has_left:
+                record.cancel()
+            elif record.may_yet_run and (has_left or (is_behind and is_detached)):
+                learn_from_the_thread(record, view, is_behind=is_behind)
+            if has_left:
+                record.finish()
+
+        for record in self.store.matching(lambda record: record.version and record.is_live):
+            if is_behind or view.has_left(record, self._delivered):
+                yield Wait(partial(self.store.change, record, leave))
+
+    def mark(self) -> Steps[None]:
+        """Before the thread is changed, so that a sweep finds it if this run fails."""
+        row, self.store.is_erased = self.store.row, False
+        row.updated_at = timestamp()
+        if not self.has_more_to_do:
+            was_put_off, row.due_at, row.tries = row.tries, row.updated_at, 0
+            if was_put_off:
+                yield Wait(self.store.save_row)
+
+    def _intend(self, intent: str, target: str | None = None) -> Steps[None]:
+        """From here on a crash cannot undo it: the thread's next holder goes on with it."""
+        yield from self.mark()
+        self.store.row.intent, self.store.row.intent_target = intent, target
+        yield Wait(self.store.save_row)
+
+    # Running it
 
     def start(self, view: ThreadView, graph_input: dict[str, Any]) -> Steps[ThreadView]:
-        view = yield from self.close((yield from self.make_way(view)))
-        return (yield from self._finish((yield from self._run(view, graph_input))))
+        view = yield from self.close((yield from self.clear_for_a_message(view)))
+        return (yield from self._finish((yield from self._run_graph(view, graph_input))))
 
-    def make_way(self, view: ThreadView) -> Steps[ThreadView]:
-        """Before a new message, which must not cancel what is with staff or comes from them."""
+    def clear_for_a_message(self, view: ThreadView) -> Steps[ThreadView]:
+        """A new message must not cancel what is with staff, or comes from them."""
         refuse_if_with_staff(view)
-        if view.staff_questions or view.owes_an_ending:
+        if view.owes_an_ending:
             refuse_if_with_staff(view := (yield from self.proceed(view)))
         return view
 
-    def deliver(self, view: ThreadView, case: Case, *, closing: bool = False) -> Steps[ThreadView]:
-        """Bring a detached case's ending to a thread that has nothing open."""
-        case = yield Wait(partial(self.books.name_its_call, case))
-        if takes_deliveries(self.agent):
-            update = {"messages": delivery_messages(case)}
-            yield self._update(view.top, update, MODEL_NODE, closing=closing)
-            view = yield from self.view()
-            view = yield from (self.close(view) if closing else self.proceed(view))
-        else:
-            yield self._update(view.top, told_without_a_run(case, view), START)
-            view = yield from self._end_steps((yield from self.view()))
-        yield Wait(partial(self.books.balance, view, [case.id]))
-        return view
-
     def answer(
-        self,
-        view: ThreadView,
-        matched: Sequence[tuple[Question, Answer]],
-        *,
-        one_step: bool = False,
+        self, view: ThreadView, answers: Sequence[Answer], *, one_step: bool = False
     ) -> Steps[ThreadView]:
-        values = yield Wait(partial(resume_values, matched))
+        matched = _match(view, answers)
+        changes = yield Wait(lambda: [(p.record, self._accepting(view, p, a)) for p, a in matched])
         yield from self.mark()
         # From here on a crash cannot lose the answers, and no others can replace them.
-        accepted = yield Wait(partial(self.records.accept, [q for q, _ in matched], values))
-        view = replace(view, accepted={**view.accepted, **accepted})
-        view = yield from self._run(view, deliver=values, one_step=one_step)
+        yield Wait(partial(self.store.change_all, changes))
+        view = yield from self._run_graph(view, deliver=[p.id for p, _ in matched], one_step=one_step)
         return view if one_step else (yield from self._finish(view))
 
-    def end(self, view: ThreadView) -> Steps[ThreadView]:
-        return (yield from self._finish((yield from self.close(view))))
+    def _accepting(self, view: ThreadView, pause: Pause, answer: Answer) -> Change:
+        """Checks the answer at once, so that nothing runs if any of a batch is refused."""
+        accepted, kind = deepcopy(pause.question), pause.call.kind
+        if answer.kind != kind:
+            raise invalid_answer(accepted, f"its kind is {kind!r}, so use {_METHODS[kind]}")
+        accepted.accept(read_answer(accepted, answer.value, self.store))
+        if accepted.status == "approved" and (accepted.asker or accepted.edit is not None):
+            try:
+                DeployedRule(accepted, view, self.context).check(accepted)
+            except InvalidArguments as problem:
+                raise invalid_answer(accepted, problem) from None
+
+        def accept(record: CallRecord) -> None:
+            if record.open_question != pause.question:
+                raise StaleAnswerError(f"The call to {pause.call.name!r} has just been answered.")
+            record.questions[record.questions.index(pause.question)] = accepted
+
+        return accept
 
     def proceed(self, view: ThreadView) -> Steps[ThreadView]:
         if view.is_closing:
             return (yield from self.end(view))
         if view.can_proceed:
-            view = yield from self._run(view)
+            view = yield from self._run_graph(view)
         return (yield from self._finish(view))
 
     def stop_after_step(self) -> bool:
         """Ask the run to stop. Returns whether it can be cut off with no approved tool at work."""
-        if self._running:
-            self._running.stop_after_step()
-        return not (self._running and self._running.attempts_under_way)
+        if self._run:
+            self._run.control.request_drain()
+        return not (self._run and self._run.attempts_under_way)
 
-    def pending(self) -> Steps[list[PendingCall]]:
-        return (yield from self.view()).pending
-
-    def view(self) -> Steps[ThreadView]:
-        with self._reads.noting():
-            view = yield from read_view(self.agent, self.records)
-        if view.top.snapshot.tasks:  # reading applied their writes, and more may be stored
-            self._reads.forget()
-        self.books.see(view)
-        return view
-
-    def hold(self, *, force: bool = False) -> Steps[ThreadView]:
-        yield from self._acquire(force=force)
-        return (yield from self.take_stock())
-
-    def take_stock(self) -> Steps[ThreadView]:
-        """The view for whoever has just taken the thread."""
-        view = yield from self.view()
-        if any(q.is_overdue or not q.is_on_record for q in view.waiting if q.is_for_staff):
-            yield Wait(partial(self.books.balance, view))
-            view = yield Wait(partial(with_records, view.top, view.questions, self.records))
-        return view
-
-    def mark(self) -> Steps[None]:
-        if self.books.has_ledger and not self.books.is_marked:
-            yield Wait(self.books.mark)
-
-    def _acquire(self, *, force: bool = False) -> Steps[None]:
-        waits, lock = iter(_LOCK_WAITS), self.records.store.lock
-        while not (yield Wait(lock.try_acquire)):
-            if (seconds := next(waits, None)) is None:
-                if force and (yield Wait(partial(lock.try_acquire, force=True))):
-                    return
-                raise ThreadBusyError(
-                    f"Thread {self.id!r} is running for another caller. Nothing was "
-                    "changed; try again when it has stopped. If it hangs, use cancel(force=True)."
-                )
-            yield either(time.sleep, asyncio.sleep, seconds)
+    def deliver(
+        self, view: ThreadView, record: CallRecord, *, closing: bool = False
+    ) -> Steps[ThreadView]:
+        """Bring a detached question's ending to a thread that has nothing open."""
+        self._delivered.add(record.detached and record.detached.delivery_id)
+        if takes_deliveries(self.agent):
+            # Past the `after_model` hooks, which have seen and counted the call already.
+            update, node = {"messages": delivery_messages(record)}, model_turn_end(self.agent)
+            yield self._update(view.top, update, node, closing=closing)
+            view = yield from self.view()
+            return (yield from (self.end(view) if closing else self.proceed(view)))
+        yield self._update(view.top, (yield from told_without_a_run(record, view)), START)
+        return (yield from self.end((yield from self.view())))
 
     def _finish(self, view: ThreadView) -> Steps[ThreadView]:
         # An answer accepted before a crash is sent only once the graph has asked for it again.
         # Sent blindly, LangGraph could take it as the answer to the same tool's next question.
-        delivered: set[str] = set()
-        while owed := view.accepted.keys() - delivered:
-            delivered |= owed
-            view = yield from self._run(view, deliver=owed)
-        yield Wait(partial(self.books.finish, view, stays_marked=self.stays_marked))
+        sent: set[str] = set()
+        while owed := {pause.id for pause in view.answered} - sent:
+            sent |= owed
+            view = yield from self._run_graph(view, deliver=owed)
+        yield from self._rest(view)
         return view
 
-    def close(self, view: ThreadView) -> Steps[ThreadView]:
-        if view.top.snapshot.tasks:
-            self.books.needs_balancing = True
-            yield from self.mark()
-        if view.staff_questions and self.books.has_ledger:
-            yield Wait(partial(self.books.withdraw, detached=False))
-            view = yield Wait(partial(with_records, view.top, view.questions, self.records))
-        if view.top.snapshot.tasks and not view.is_closing:
-            # From here on a crash cannot reopen the questions, or set the run going again.
-            yield Wait(partial(self.records.accept_cancel, view.top.checkpoint_id))
-        if needs_middleware(view):
-            view = yield from self._run(view, closing=True)
-            if owed := [q.id for q in view.answered if q.call.kind == "client_tool"]:
-                view = yield from self._run(view, deliver=owed, closing=True)
-        view = yield from self._end_steps(view)
-        if results := cancelled_results(view, view.top):  # calls that no task stood for
-            yield self._update(view.top, {"messages": results}, START)
-            view = yield from self._end_steps((yield from self.view()))
-        return view
+    def _rest(self, view: ThreadView) -> Steps[None]:
+        """The run has gone as far as it can, so sweeps owe it only what is undelivered."""
+        yield from self._leave_behind(view)
+        for record in self.store.matching(lambda record: record.is_live and record.for_staff):
+            assert (question := (changed := deepcopy(record)).for_staff)
+            is_owed = question is changed.undelivered and question.delivery_id not in view.delivery_ids
+            question.due_at = question.closed_at if is_owed else None
+            if changed != record and record.version:
+                yield Wait(partial(self.store.save, changed, record))  # a newer decision stays due
+        row = self.store.row
+        row.intent, row.intent_target, row.is_waiting = None, None, bool(view.unanswered)
+        if not self.has_more_to_do:
+            row.due_at, row.tries = None, 0
 
-    def _end_steps(self, view: ThreadView) -> Steps[ThreadView]:
-        saver = self._saver
-        while level := next((each for each in view.top.walk() if each.snapshot.tasks), None):
-            config = level.snapshot.config
-            for task_id, writes in last_writes(view, level).items():
-                yield either(saver.put_writes, saver.aput_writes, config, writes, task_id)
-            yield self._update(level, None, END)  # applies the writes of the finished tasks
-            view = yield from self.view()
-        return view
-
-    def _update(self, level: Level, values: Any, as_node: str, *, closing: bool = True) -> Wait:
-        self._reads.forget()
-        marks = {CLOSING_KEY: True} if closing else {}
-        config = thread_config(self.id, checkpoint_ns=level.namespace, **marks)
-        return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
-
-    def _run(
+    def _run_graph(
         self,
         view: ThreadView,
         graph_input: Any = None,
@@ -301,10 +346,20 @@ class Thread:
         one_step: bool = False,
     ) -> Steps[ThreadView]:
         yield from self.mark()
-        run = self._running = GraphRun(self.books, view, closing=closing)
-        run.client_tools, run.page_context = self.client_tools, self.page_context
-        self.records.turn = turn_of(graph_input["messages"] if graph_input else view.top.messages)
-        answers = run.answers_by_position(deliver)
+        self._delivered |= view.delivery_ids
+        run = self._run = Run(
+            store=self.store,
+            turn=turn_of(graph_input["messages"] if graph_input else view.top.messages),
+            closing=closing,
+            paused=self._reads.paused,
+            old_checkpoints=self._reads.sends,
+            delivery_ids=self._delivered,
+            page_context=self.page_context,
+            client_tools=self.client_tools,
+        )
+        # Our own questions find their answers in the ledger. LangGraph hands out the others'.
+        answered = (pause.question for pause in view.answered if pause.id in deliver)
+        answers = {q.interrupt_id: q.as_replayed() for q in answered if q.is_positional and not q.asker}
         options = {
             "config": thread_config(
                 self.id, **{RUN_KEY: run}, **({CLOSING_KEY: True} if closing else {})
@@ -316,7 +371,9 @@ class Thread:
         }
         try:
             given = Command(resume=answers) if answers else graph_input
-            yield RunGraph(self.agent, run, given, options)
+            yield RunGraph(self.agent, run, view, given, options)
+        except Abort as abort:
+            raise abort.args[0] from None
         except GraphDrained:
             if not closing and not run.failure:
                 raise
@@ -331,26 +388,114 @@ class Thread:
             if not is_invalid_resume(error):
                 raise
             # A validator in code refused what its JSON Schema allowed: reopen the question.
-            approvals = {question.id for question in view.approvals if not question.asker}
-            still_shown = (yield from self.view()).accepted.keys() & (set(deliver) or approvals)
-            yield Wait(partial(self.records.withdraw, still_shown))
+            refused = (p for p in (yield from self.view()).answered if p.question.is_positional)
+            reopen: Change = lambda record: record.questions[-1].reopen()  # noqa: E731
+            yield Wait(partial(self.store.change_all, [(p.record, reopen) for p in refused]))
             raise InvalidAnswerError(
                 f"An answer was refused, and its question is still open: {explain(error)}"
             ) from None
         except Exception as error:
             if is_refused_request(error):  # so no sweep sends it again
-                self.books.needs_balancing = True
-                yield Wait(partial(self.books.finish, (yield from self.view()), stays_marked=False))
+                yield from self._rest((yield from self.view()))
             raise
         if run.failure:
             raise run.failure
-        self.books.needs_balancing |= run.has_unfinished_attempts
-        if obstacles := run.obstacles():
-            yield Wait(partial(self.books.take_back, view, obstacles))
         # An earlier answer's trouble is no fault of those just given, which have taken effect.
-        if reasons := [why for key, why in obstacles.items() if not deliver or key in deliver]:
-            raise InvalidAnswerError(
-                f"{reasons[0]} It did not run, and its question is still open: "
-                "reject it, edit it, or answer again once the agent can run it."
-            )
+        if reasons := [why for key, why in run.obstacles.items() if not deliver or key in deliver]:
+            raise could_not_run(reasons[0])
         return (yield from self.view())
+
+    # Ending it
+
+    def end(self, view: ThreadView) -> Steps[ThreadView]:
+        return (yield from self._finish((yield from self.close(view))))
+
+    def close(self, view: ThreadView) -> Steps[ThreadView]:
+        """Give every open call a result, and leave nothing scheduled."""
+        if not (view.is_idle or view.is_closing):
+            yield from self._intend("cancel", view.top.checkpoint_id)
+        for record in (each for each in view.current_records if each.version):
+            if not record.undelivered or record.undelivered.delivery_id in view.delivery_ids:
+                yield Wait(partial(self.store.change, record, CallRecord.cancel))
+        if view.open_calls:  # they pass through the middleware, which answers and audits them
+            view = yield from self._run_graph(view, closing=True)
+        view = yield from self._end_steps(view)
+        if results := cancelled_results(view.top):  # calls that no task stood for
+            yield self._update(view.top, {"messages": results}, START)
+            view = yield from self._end_steps((yield from self.view()))
+        return view
+
+    def drop(self, view: ThreadView, message_id: str | None) -> Steps[ThreadView]:
+        """Drop a message of the user's, and all that came after it."""
+        first = dropped_from(view, message_id)[0].id
+        if view.delivery_ids and not view.is_closing:  # staff's decision is no turn of the user's
+            view = yield from self.proceed(view)
+        dropped = dropped_from(view, first)
+        yield Wait(partial(refuse_past_an_effect, view, dropped))
+        yield from self._intend("rewind", first)
+        turns = {message.id for message in dropped}
+        for record in self.store.matching(lambda each: each.undelivered and each.turn in turns):
+            yield Wait(partial(self.store.change, record, lambda r: (r.cancel(), r.finish())))
+        view = yield from self.close(view)
+        yield from self._leave_behind(view)
+        removals = [RemoveMessage(str(message.id)) for message in removed_from(view, first)]
+        yield self._update(view.top, {"messages": removals}, START)
+        return (yield from self._finish((yield from self._end_steps((yield from self.view())))))
+
+    def _erase(self, view: ThreadView) -> Steps[None]:
+        said = [m.id for m in view.top.messages if m.id and isinstance(m, HumanMessage)]
+        yield Wait(partial(self.store.receive, said))
+        yield Wait(self.store.save_row)  # which fails if the lock is lost
+        yield either(self.store.saver.delete_thread, self.store.saver.adelete_thread, self.id)
+        yield Wait(self.store.erase)
+
+    def _end_steps(self, view: ThreadView) -> Steps[ThreadView]:
+        saver = self._saver
+        while state := next((each for each in view.top.walk() if each.snapshot.tasks), None):
+            config = state.snapshot.config
+            for task_id, writes in last_writes(state).items():
+                yield either(saver.put_writes, saver.aput_writes, config, writes, task_id)
+            yield self._update(state, None, END)  # applies the writes of the finished tasks
+            view = yield from self.view()
+        return view
+
+    def _update(self, state: GraphState, values: Any, as_node: str, *, closing: bool = True) -> Wait:
+        self._reads.spare.clear()
+        marks = {CLOSING_KEY: True} if closing else {}
+        config = thread_config(self.id, checkpoint_ns=state.namespace, **marks)
+        return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
+
+
+
+
+def refuse_if_with_staff(view: ThreadView) -> None:
+    if waiting := view.with_staff:
+        raise NotAllowedError(
+            f"The call to {waiting[0].call.name!r} is waiting for staff, so the message was not "
+            "sent and nothing was cancelled. Send it again after their decision."
+        )
+
+
+def _match(view: ThreadView, answers: Sequence[Answer]) -> list[tuple[Pause, Answer]]:
+    if not answers or not all(isinstance(answer, Answer) for answer in answers):
+        raise InvalidAnswerError(
+            "resume() takes one or more answers made by pending calls, as in "
+            "resume(call.approve()) or resume(*answers)."
+        )
+    pauses = {pause.id: pause for pause in view.unanswered}
+    reviews = (record.for_staff for record in list(view.store.records.values()))
+    with_staff = {key: q for q in reviews if q and q.is_open for key in (q.id, q.current_id)}
+    by_id: dict[str, Answer] = {}
+    for answer in answers:
+        if review := with_staff.get(answer.id):
+            name = review.asked["name"]
+            raise NotAllowedError(f"The call to {name!r} is for staff to decide, through Inbox.decide().")
+        if answer.id not in pauses:
+            raise StaleAnswerError(
+                f"Question {shorten(repr(answer.id), 80)} is not open on this thread: it has been "
+                "answered or closed, or was never asked here. pending() lists the open ones."
+            )
+        if by_id.setdefault(answer.id, answer) != answer:
+            name = pauses[answer.id].call.name
+            raise InvalidAnswerError(f"The call to {name!r} got two different answers. Give one.")
+    return [(pauses[answer.id], answer) for answer in by_id.values()]

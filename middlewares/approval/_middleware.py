@@ -1,23 +1,32 @@
 """Human approval of tool calls."""
 
+import logging
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
+from langgraph.runtime import get_runtime
+from langgraph.types import Command
 
-from ..._calls.call import Call
-from ..._calls.decisions import Decision
-from ..._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, decided_arguments
-from ..._messages import ToolResult, with_call_ids
-from ..._model_calls import WrapsModelCalls
-from ..._state import approval_schema
-from ..._steps import Steps
-from ._consulting import consult, decision_for
-from ._edit_notice import with_edit_notice
-from ._request import parameters_of, to_the_tool_shown, with_args
-from ._rules import ApprovalTarget, applies, read_rules
-from ._staff import has_staffs_approval, seats_for
-from ._unsigned import despite_unsigned_calls
+from ..._calls.arguments import Arguments, InvalidArguments, Parameters
+from ..._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
+from ..._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, arguments_for, final_arguments, take_stored_decision
+from ..._errors import HookMistakeError
+from ..._ledger import Ledger
+from ..._ledger.record import DECISION_KEY, CallRecord, Question, delivery_id, empty_seats, move_clock, now, standing
+from ..._ledger import sql
+from ..._messages import DELIVERY_SOURCE, EDIT_KEY, ToolResult, with_call_ids
+from ..._model_calls import WrapsModelCalls, is_about_signatures
+from ..._options import require
+from ..._steps import Steps, Wait
+from ..._text import plain, to_json
+from ..._upstream import EDIT_NOTICE, default_description, graph_namespace, injected_values, marking, replayed_answers, scheduled_at
+from ..client_tool import browser_tool
+from ._rules import DECISIONS, MAX_SEATS, ApprovalRule, ApprovalTarget, are_seats, read_rules
+
+logger = logging.getLogger("agentkit")
 
 
 class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
@@ -28,6 +37,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     Args:
         *tool_names: Tool names, tools, or dicts of `ApprovalRule`s by name.
+        ledger: Where calls are recorded. Default: in the checkpointer's own database, which
+            only the memory, SQLite and PostgreSQL checkpointers allow.
 
     Example:
         ```python
@@ -38,32 +49,122 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         ```
     """
 
-    def __init__(self, *tool_names: ApprovalTarget) -> None:
-        self._rules = read_rules(tool_names)
+    def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
+        require(isinstance(ledger, Ledger | None), "ledger", 'a Ledger("sqlite:///ledger.db")')
+        self._rules, self._ledger = read_rules(tool_names), ledger
 
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
-        return approval_schema(self)
+        return marking(self)
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
-        return with_call_ids((yield from despite_unsigned_calls(request)))
+        try:
+            return with_call_ids((yield request))
+        except Exception as error:
+            if not (messages := is_about_signatures(error) and _with_turn_ended(request.messages)):
+                raise
+        return with_call_ids((yield request.override(messages=messages)))
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate = Gate.of(request)
         call, rule = gate.call, self._rules.get(request.tool_call["name"])
-        if rule is not None and (result := (yield from consult(self.name, rule, call, request))):
+        if rule is not None and (result := (yield from self._consult(rule, call, request))):
             return result
         if any("reviewers" in each for each in self._rules.values()):
             call.checks.append(partial(self._require_staff, call, request))
         if refusal := call.refusal():
             return refusal
-        # In a cancellation, no wrapper further in gets a call that approval stands before.
+        # No wrapper further in gets a call that approval stands before, once that is over.
         is_shielded = (rule is not None or call.approval) and not call.started_earlier
-        if call.closing and is_shielded and (ending := call.ending()):
+        if call.is_over and is_shielded and (ending := call.ending()):
             return ending
-        if decision := decision_for(self.name, call):
+        if decision := self._decision_on(call):
             return (yield from self._carry_out(gate, request, decision))
         return (yield from gate.through(request))
+
+    def _decision_on(self, call: Call) -> Question | None:
+        return next((each for each in reversed(call.decisions) if each.asker == self.name), None)
+
+    def _consult(
+        self, rule: ApprovalRule, call: Call, request: ToolCallRequest
+    ) -> Steps[ToolResult | None]:
+        """Pauses, or adds a decision to the record. Returns the result, if the call ends here."""
+        name, earlier = request.tool_call["name"], self._decision_on(call)
+        has_run = (call.has_result or call.record.attempt) and not call.older_answers
+        # A decision stands though the rule has changed since, unless today's calls for staff.
+        if (earlier and "reviewers" not in rule) or has_run or call.is_refused:
+            return None
+        try:
+            arguments = yield from _arguments_of(call, request)
+        except InvalidArguments as error:
+            text = f"Error: Invalid arguments for {name}: {error}"
+            return call.for_the_model(call.close("error", text))
+        judged = _with_args(request, arguments.for_rules())
+        if not applies(rule, judged):
+            return None
+        question = self._question(rule, call, request, arguments)
+        if not earlier and _take_older_answer(call, question):
+            return None
+        if call.has_result or call.record.attempt or (call.is_over and call.started_earlier):
+            return None
+        if call.is_over:
+            return call.close("cancelled", CANCELLED_UNRUN)
+        seats = _seats_for(rule, judged)
+        if _has_staffs_approval(earlier, seats, arguments.shown):
+            return None
+        if rule.get("remember") and (yield Wait(partial(self._recall, call, question))):
+            return None
+        if question.is_overdue:
+            return call.close("expired", EXPIRED)
+        if store := call.store:
+            database = yield Wait(lambda: store.database)
+            question.asked["ledger"] = None if database.is_stand_in else (yield Wait(lambda: database.id))
+        if seats:
+            run = _require_an_inbox(call, request, detach=rule.get("detach", False))
+            _address_to_staff(question, seats, call, request, earlier)
+            if rule.get("detach"):
+                return call.sent_for_review((yield Wait(partial(_detach, question, call, run))))
+        return (yield from call.ask(question))
+
+    def _question(
+        self, rule: ApprovalRule, call: Call, request: ToolCallRequest, arguments: Arguments
+    ) -> Question:
+        """It holds all that the answer depends on, as that stands today."""
+        name, args, parameters = request.tool_call["name"], arguments.shown, _parameters_of(request)
+        description = rule.get("description", default_description(name, args))
+        if callable(description):
+            shown = {**request.tool_call, "args": arguments.for_rules()}
+            description = description(shown, request.state, get_runtime())
+        period = rule.get("expires_after")
+        allowed = [each for each in DECISIONS if each in rule.get("allowed_decisions", DECISIONS)]
+        asked = {
+            "type": "tool_approval",
+            "tool_call_id": request.tool_call["id"],
+            "name": name,
+            "args": args,
+            # With the tool still to be put in by a wrapper further in, nothing is validated yet.
+            **({"given_args": arguments.given} if parameters.tool else {}),
+            "description": description,
+            "allowed_decisions": allowed,
+            "task_id": call.task.task_id,
+            "middleware": self.name,
+            "expires_at": period and (scheduled_at(call.task) + move_clock() + period).isoformat(),
+            **({"remember": True} if rule.get("remember") else {}),
+        }
+        return call.question("approval", asked, schema=_answer_schema(asked, parameters))
+
+    def _recall(self, call: Call, question: Question) -> bool:
+        """Answer it as the thread's user has before, if they said to. It may block."""
+        if call.run is None:  # where a crash may lose the reply, and so repeat the call
+            return False
+        call.run.store.read(sql.READ_REMEMBERED)
+        for record in call.run.store.matching(lambda record: record.name == question.asked["name"]):
+            for earlier in (q for q in record.questions if q.is_remembered and q.asker == self.name):
+                question.votes = [earlier.votes[-1] | {"remembered": True}]
+                question.close("approved")
+                call.record.questions.append(question)
+                return True
+        return False
 
     def _require_staff(
         self, call: Call, request: ToolCallRequest, name: str, args: dict[str, Any]
@@ -73,29 +174,40 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         if call.attempted_earlier or not (seats := seats_today(self, final, if_asked=True)):
             return None
         shown = call.arguments.shown if call.arguments else {}
-        if has_staffs_approval(decision_for(self.name, call), seats, shown):
+        if _has_staffs_approval(self._decision_on(call), seats, shown):
             return None
         return call.refuse("denied", NOT_AS_REVIEWED)
 
     def _carry_out(
-        self, gate: Gate, request: ToolCallRequest, decision: Decision
+        self, gate: Gate, request: ToolCallRequest, decision: Question
     ) -> Steps[ToolResult]:
         call = gate.call
-        call.honoured.append(decision)
+        if decision.is_positional and decision.id not in call.honoured:
+            take_stored_decision()  # or the next `interrupt()` would
+        call.honoured.append(decision.id)
         # Layers may have changed places, and no earlier decision may undo a later one.
-        latest = max(call.honoured, key=call.decisions.index)
-        request = to_the_tool_shown(request, latest)
-        if decision is call.honoured[0]:
+        latest = [each for each in call.decisions if each.id in call.honoured][-1]
+        request = _to_the_tool_shown(request, latest.asked["name"])
+        if decision.id == call.honoured[0]:
             rule = self._rules.get(request.tool_call["name"], {})
             call.safe_to_repeat = rule.get("safe_to_repeat", False)
-        if (attempt := call.history.attempt) and call.ending():
+        if (attempt := call.record.attempt) and call.ending():
             args, call.status = attempt["args"], None
         else:
-            call.arguments = yield from decided_arguments(call, latest, parameters_of(request))
+            call.arguments = yield from arguments_for(call, latest, _parameters_of(request))
             args = call.arguments.shown
-        result = yield from gate.through(with_args(request, args))
-        is_edited = decision.kind == "edit" and call.status in (None, "cached")
-        return with_edit_notice(result, call, args) if is_edited else result
+        result = yield from gate.through(_with_args(request, args))
+        is_edited = decision.edit is not None and call.status in (None, "cached")
+        return _with_edit_notice(result, call, args) if is_edited else result
+
+
+def applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
+    try:
+        return "when" not in rule or rule["when"](request)
+    except Exception as error:  # a condition that cannot tell must not let the call through
+        name, kind = request.tool_call["name"], type(error).__name__
+        logger.warning("The `when` condition for %r raised %s; asking for approval.", name, kind)
+        return True
 
 
 def seats_today(
@@ -104,4 +216,178 @@ def seats_today(
     """The seats that a layer's rule gives a call. With `if_asked`, none unless `when` holds."""
     rule = layer._rules.get(request.tool_call["name"], {})
     is_needed = "reviewers" in rule and (not if_asked or applies(rule, request))
-    return seats_for(rule, request) if is_needed else []
+    return _seats_for(rule, request) if is_needed else []
+
+
+def _seats_for(rule: ApprovalRule, request: ToolCallRequest) -> list[str]:
+    """A rule without `reviewers` has no seats."""
+    if (seats := rule.get("reviewers")) is None:
+        return []
+    culprit = f"The `reviewers` function for {request.tool_call['name']!r}"
+    try:
+        seats = seats(request) if callable(seats) else seats
+    except Exception as error:
+        raise HookMistakeError(f"{culprit} raised {type(error).__name__}. Nothing ran.") from error
+    if not are_seats(seats):
+        raise HookMistakeError(
+            f"{culprit} must return a list of 1 to {MAX_SEATS} roles. Nothing ran. To let a call "
+            "through with no review, use `when`."
+        )
+    return [str.__str__(role) for role in seats]
+
+
+def _has_staffs_approval(decision: Question | None, seats: list[str], args: Any) -> bool:
+    """Whether people who fill these seats have approved exactly these arguments."""
+    is_staffs = decision and decision.seats and decision.args == args
+    return bool(decision and is_staffs and not empty_seats(seats, decision.votes))
+
+
+def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> Run:
+    if call.run is None:
+        lacks = "works only through a Conversation, not a plain invoke"
+    elif call.run.store.database.is_stand_in:
+        lacks = 'needs a ledger beside this checkpointer: pass ledger=Ledger("sqlite:///ledger.db")'
+    elif call.run.store.user is None:
+        lacks = "needs to know who asks: pass user= to Conversation"
+    elif browser_tool(request):
+        lacks = (
+            "cannot guard a browser tool, which the user's own page runs: make it a backend tool"
+        )
+    elif detach and graph_namespace(call.task):
+        lacks = "cannot be detached inside a workflow or a sub-agent: take `detach` off"
+    else:
+        return call.run
+    name = request.tool_call["name"]
+    raise HookMistakeError(f"The call to {name!r} did not run. A rule with `reviewers` {lacks}.")
+
+
+def _address_to_staff(
+    question: Question,
+    seats: list[str],
+    call: Call,
+    request: ToolCallRequest,
+    earlier: Question | None,
+) -> None:
+    """Approvals of the same arguments carry over from an earlier review."""
+    votes = standing(earlier.votes) if earlier and earlier.seats and earlier.args == question.args else []
+    question.kind, question.seats = "review", seats
+    question.votes = [vote | {"carried": True} for vote in votes]
+    is_listed = any(tool.name == request.tool_call["name"] for tool in request.runtime.tools)
+    question.asked |= {"reviewers": seats, "attempt_key": call.record.key, "is_listed": is_listed}
+
+
+def _detach(question: Question, call: Call, run: Run) -> CallRecord:
+    """Open the review, or find the one that the same call already has. It may block."""
+
+    def is_the_same_call(record: CallRecord) -> bool:
+        if not record.is_live or record.key == call.record.key or record.name != asked["name"]:
+            return False
+        # A default may be new each time, so it is enough that the model wrote the same.
+        return any(
+            asked["args"] == args or asked.get("given_args", asked["args"]) == given
+            for review in record.questions
+            if review.delivery_id and review.kind == "review"
+            for args, given in [*review.earlier_args, [review.args, review.given_args]]
+        )
+
+    asked, question.delivery_id = question.asked, delivery_id(question.id)
+    with run.joining:
+        if same := run.store.matching(is_the_same_call):
+            return same[0]
+        call.change(lambda record: record.ask(question))
+        return call.record
+
+
+def _take_older_answer(call: Call, question: Question) -> bool:
+    """Put on record a decision that an older format kept only by its position."""
+    is_left = len(replayed_answers()[0]) < len(call.older_answers)
+    if not (answer := is_left and take_stored_decision(lambda each: DECISION_KEY not in each)):
+        return False
+    question.asked.pop("given_args", None)  # it showed them as the model wrote them
+    question.asked_at, question.is_positional = "", True
+    question.accept(answer)
+    call.record.questions.insert(len(call.honoured), question)
+    call.honoured.append(question.id)
+    return True
+
+
+def _answer_schema(question: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
+    text, args = {"type": "string"}, dict(parameters.json_schema())
+    definitions = args.pop("$defs", {})
+    edit = _object({"name": {"const": question["name"]}, "args": args})
+    needs = {"edit": {"edited_action": edit}, "respond": {"message": text}}
+    forms = [
+        _object({"type": {"const": kind}, **needs.get(kind, {})}, message=text, by=text)
+        for kind in question["allowed_decisions"]
+    ]
+    return {"oneOf": forms, **({"$defs": definitions} if definitions else {})}
+
+
+def _object(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": optional | required, "required": list(required)}
+
+
+def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
+    """What the tool would get as things stand."""
+    parameters, args = _parameters_of(request), request.tool_call["args"]
+    last = next((q for q in reversed(call.decisions) if q.asker or q.edit is not None), None)
+    if last and not last.asker and (call.approval or args == last.asked["args"]):
+        return (yield from arguments_for(call, last, parameters))  # LangChain's layer is yet to come
+    if call.approval and call.approval.id not in call.honoured:  # its layer is further in, or gone
+        return (yield from final_arguments(call, call.approval, parameters))
+    if not call.arguments or args not in (call.arguments.given, call.arguments.shown):
+        call.arguments = yield from parameters.steps(partial(parameters.check, args))
+    return call.arguments
+
+
+def _parameters_of(request: ToolCallRequest) -> Parameters:
+    tool = request.tool or browser_tool(request)
+    return Parameters(tool, injected_values(tool, request.runtime) if tool else None)
+
+
+def _with_args(request: ToolCallRequest, args: dict[str, Any]) -> ToolCallRequest:
+    return request.override(tool_call={**request.tool_call, "args": args})
+
+
+def _to_the_tool_shown(request: ToolCallRequest, name: str) -> ToolCallRequest:
+    """A call to the tool that the reviewer saw, whatever an outer wrapper picks this time."""
+    if name == request.tool_call["name"]:
+        return request
+    tool: Any = next((tool for tool in request.runtime.tools if tool.name == name), None)
+    return request.override(tool=tool, tool_call={**request.tool_call, "name": name})
+
+
+def _with_edit_notice(result: Any, call: Call, args: dict[str, Any]) -> Any:
+    """Tell the model that what ran is not what it asked for."""
+    if isinstance(result, Command) and isinstance(result.update, dict):
+        messages = _with_edit_notice(result.update.get("messages"), call, args)
+        return (
+            replace(result, update=result.update | {"messages": messages}) if messages else result
+        )
+    if isinstance(result, list):
+        return [_with_edit_notice(part, call, args) for part in result]
+    is_its_own = isinstance(result, ToolMessage) and result.tool_call_id == call.proposed["id"]
+    if not is_its_own or result.text.startswith(str(EDIT_NOTICE)):  # a later edit has said it
+        return result
+    ran = f"Executed instead: {call.proposed['name']} with arguments {to_json(args)}."
+    notice, content = f"{EDIT_NOTICE} {ran}\n\nTool response:", result.content
+    if isinstance(content, str):
+        content = f"{notice}\n{content}"
+    else:
+        content = [{"type": "text", "text": notice}, *content]
+    marks = result.response_metadata | {EDIT_KEY: plain(args)}
+    return result.model_copy(update={"content": content, "response_metadata": marks})
+
+
+def _with_turn_ended(messages: list[AnyMessage]) -> list[AnyMessage] | None:
+    """Get a review's call, which no model has signed, past a provider that wants signatures.
+
+    They are checked only in the turn that is under way, so the prompt ends that after the result.
+    """
+    for n in reversed(range(len(messages))):
+        if isinstance(messages[n], HumanMessage):
+            break
+        if isinstance(messages[n], AIMessage) and DELIVERY_SOURCE in messages[n].response_metadata:
+            ending = AIMessage("I have the result."), HumanMessage("Go on, and tell the user.")
+            return [*messages[: n + 2], *ending, *messages[n + 2 :]]
+    return None

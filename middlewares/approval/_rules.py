@@ -9,11 +9,10 @@ from langchain.agents.middleware import ToolCallRequest
 from langchain.agents.middleware.human_in_the_loop import DecisionType
 from langchain_core.tools import BaseTool
 
-from ..._calls.decisions import MAX_SEATS
 from ..._errors import AgentConfigError
 from ..._options import is_plain_function
 
-logger = logging.getLogger("agentkit")
+MAX_SEATS = 20
 
 DECISIONS: tuple[DecisionType, ...] = get_args(DecisionType)
 
@@ -65,15 +64,6 @@ _OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
         ("safe_to_repeat", "detach", "remember"), (lambda v: isinstance(v, bool), "True or False")
     ),
 }
-
-
-def applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
-    try:
-        return "when" not in rule or rule["when"](request)
-    except Exception as error:  # a condition that cannot tell must not let the call through
-        name, kind = request.tool_call["name"], type(error).__name__
-        logger.warning("The `when` condition for %r raised %s; asking for approval.", name, kind)
-        return True
 
 
 def are_seats(value: Any) -> bool:

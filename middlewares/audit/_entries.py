@@ -1,4 +1,17 @@
-"""Build audit entries: plain JSON dicts, masked and bounded."""
+"""Audit entries, which are plain JSON dicts, masked and bounded; and how they add up to a trail."""
+
+from typing import Any
+from uuid import UUID, uuid4
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.outputs import LLMResult
+
+from ..._errors import LimitExceededError
+from ..._text import describe, plain
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any, TypedDict
+
 
 import json
 import re
@@ -122,3 +135,119 @@ def tool_details(
         "result": None if failed else text,
         "error": text if failed else None,
     }
+
+
+class ModelCalls(BaseCallbackHandler):
+    """Notes each call that really reaches a model, through retries and fallbacks."""
+
+    run_inline = True
+
+    def __init__(self, mask: Mask) -> None:
+        self.entries: list[Entry] = []
+        self._mask = mask
+        self._running: dict[UUID, tuple[Stopwatch, str | None]] = {}
+        self._step = Stopwatch()
+        self._last_error: BaseException | None = None
+
+    def note_failure(self, error: Exception) -> None:
+        """Note an error that ends the step, unless a model call has just reported it."""
+        if isinstance(error, LimitExceededError):
+            self.note_refusal(str(error))
+        elif error is not self._last_error:
+            self._note(self._step, None, error=error)
+
+    def note_refusal(self, reason: str) -> None:
+        self._note(Stopwatch(), None)
+        self.entries[-1].update(status="refused", error=reason)
+
+    def on_chat_model_start(
+        self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **kwargs: Any
+    ) -> None:
+        name = (kwargs.get("metadata") or {}).get("ls_model_name") or serialized.get("name")
+        self._running[run_id] = (Stopwatch(), name)
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
+        if running := self._running.pop(run_id, None):
+            reply = getattr(response.generations[0][0], "message", None)
+            self._note(*running, usage=getattr(reply, "usage_metadata", None))
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if running := self._running.pop(run_id, None):
+            self._last_error = error
+            self._note(*running, error=error)
+
+    def _note(
+        self,
+        stopwatch: Stopwatch,
+        name: str | None,
+        usage: Any = None,
+        error: BaseException | None = None,
+    ) -> None:
+        entry = stopwatch.entry(
+            str(uuid4()),
+            "model",
+            "error" if error else "ok",
+            name=name,
+            usage=plain(usage),
+            tool_call_ids=[],
+            error=self._mask.text(describe(error)) if error else None,
+        )
+        self.entries.append(entry)
+
+
+def append_entries(trail: list[Entry], new: list[Entry]) -> list[Entry]:
+    """Append, skipping ids already there: a nested agent hands back its whole trail.
+
+    The newest entry's `keep` bounds the result. It travels in the data so that every schema and
+    workflow honours it, and so that a replay gives the same trail after the option has changed.
+    """
+    known = {entry["id"] for entry in trail}
+    if keep := bound_of(new):
+        # What comes before a known entry was here too, and has been dropped.
+        new = new[max((n for n, entry in enumerate(new) if entry["id"] in known), default=0) :]
+    longer = trail.copy()
+    for entry in new:
+        if entry["id"] not in known:
+            known.add(entry["id"])
+            longer.append(entry)
+    return longer[-keep:] if keep else longer
+
+
+def append_writes(trail: list[Entry], writes: Sequence[list[Entry]]) -> list[Entry]:
+    """`append_entries` for each write in turn. Those that drop nothing can go in as one."""
+    if not any(map(bound_of, writes)):
+        return append_entries(trail, list(chain.from_iterable(writes)))
+    for write in writes:
+        trail = append_entries(trail, write)
+    return trail
+
+
+def bound_of(entries: Sequence[Entry]) -> int | None:
+    return entries[-1].get("keep") if entries else None
+
+
+class Round(TypedDict):
+    """The model's last reply, and the calls that have been recorded since."""
+
+    id: str
+    tool_call_ids: list[str]
+    recorded: dict[str, list[str]]
+    """Each call's id and name, by the id of its entry."""
+
+
+def last_round(state: Mapping[str, Any], new: Iterable[Entry] = ()) -> Round | None:
+    """From the trail, or from `audit_round` if the trail has dropped that reply."""
+    recorded: dict[str, list[str]] = {}
+    for entry in chain(reversed(list(new)), reversed(state.get("audit", ()))):
+        if entry["kind"] == "model":
+            return Round(id=entry["id"], tool_call_ids=entry["tool_call_ids"], recorded=recorded)
+        if entry["kind"] == "tool":
+            recorded[entry["id"]] = [entry["tool_call_id"], entry["name"]]
+    noted: Round | None = state.get("audit_round")
+    return {**noted, "recorded": noted["recorded"] | recorded} if noted else None
+
+
+def merge_rounds(old: Round, new: Round) -> Round:
+    """Parallel calls each add their own entry to the same round."""
+    is_same = old and old["id"] == new["id"]
+    return {**new, "recorded": old["recorded"] | new["recorded"]} if is_same else new

@@ -24,7 +24,7 @@ from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
 from ..._calls.gate import Gate, WrapsToolCalls
-from ..._calls.run import current_run
+from ..._calls.call import Call, current_run
 from ..._errors import AgentConfigError
 from ..._messages import (
     OUTCOME_KEY,
@@ -41,13 +41,44 @@ from ..._placement import Placements
 from ..._state import OUTPUT_ONLY, PRIVATE
 from ..._steps import Steps, Wait, arun, run
 from ..._text import plain
-from ..._upstream import add_hooks, is_a_decision
+from ..._upstream import marking, add_hooks, is_a_decision
 from ._entries import Entry, Mask, Stopwatch, tool_details
-from ._model_calls import ModelCalls
-from ._placement import PLACEMENT
-from ._trail import append_entries, bound_of, last_round, merge_rounds
+from ._entries import ModelCalls
+from langchain.agents import middleware as built_ins
+
+from ..._placement import Placement
+from ..approval import ApprovalMiddleware
+from ..tool_policy import ToolPolicyMiddleware
+
+from ._entries import append_entries, bound_of, last_round, merge_rounds
 
 logger = logging.getLogger("agentkit")
+
+
+# What the audit misses behind other layers. Those that refuse model calls say so themselves.
+# Only these are known to. A wrapper of the user's own may well only watch.
+_ANSWER_TOOL_CALLS = (
+    ApprovalMiddleware,
+    ToolPolicyMiddleware,
+    built_ins.AutoModeMiddleware,
+    built_ins.HumanInTheLoopMiddleware,
+    built_ins.LLMToolEmulator,
+    built_ins.PIIMiddleware,
+    built_ins.ToolErrorMiddleware,
+    built_ins.ToolRetryMiddleware,
+    built_ins.ToolSearchMiddleware,
+)
+
+_PLACEMENT = (
+    Placement(
+        before=_ANSWER_TOOL_CALLS,
+        because="calls that {other} answers are recorded late, and some only as unknown",
+    ),
+    Placement(
+        before=(built_ins.ModelRetryMiddleware, built_ins.ModelFallbackMiddleware),
+        because="failed model calls reach its sink but not its trail",
+    ),
+)
 
 
 class AuditState(AgentState[Any]):
@@ -83,7 +114,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
     """
 
     state_schema: type[Any] = AuditState
-    placement: Placements = PLACEMENT
+    placement: Placements = _PLACEMENT
 
     def __init__(
         self,
@@ -112,6 +143,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if track:
             self.state_schema = _extended(self.state_schema, _TrackingState)
             add_hooks(self, _checking_at_the_end(type(self)))
+        if sink or mask or keep:
+            self.state_schema = marking(self, self.state_schema)
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         calls = ModelCalls(self._mask)
@@ -136,10 +169,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate, stopwatch = Gate.of(request), Stopwatch()
         call = gate.call
-
-        def entry(ending: ToolMessage | Exception | None) -> Entry:
-            details = tool_details(call.proposed, call.outcome(), ending, self._mask)
-            return stopwatch.entry(call.task.task_id, "tool", **details)
+        entry = partial(self._entry, call, stopwatch)
 
         try:
             result = yield from gate.through(request)
@@ -157,6 +187,10 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             # A hand-off leaves this agent's state behind, so the trail goes with it.
             update = {"audit": [*request.state.get("audit", ()), *update["audit"]]}
         return with_update(result, update)
+
+    def _entry(self, call: Call, stopwatch: Stopwatch, ending: Any) -> Entry:
+        details = tool_details(call.proposed, call.outcome(), ending, self._mask)
+        return stopwatch.entry(call.origin.place, "tool", **details)
 
     def _after_agent(self, state: Any, runtime: Runtime[Any]) -> Steps[dict[str, Any] | None]:
         update = self._catch_up(state, runtime)
@@ -231,6 +265,16 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             except Exception:
                 # Failing the run here would lose the result of a tool that has already run.
                 logger.exception("The audit sink failed on entry %s.", entry["id"])
+
+
+def entries_outside_a_run(
+    layer: AuditMiddleware | None, call: Call, result: ToolMessage, state: Mapping[str, Any]
+) -> Steps[list[Entry]]:
+    """For a result that is written straight to state. `layer` is the one with options, if any."""
+    layer = layer or AuditMiddleware()
+    update = {"audit": [layer._entry(call, Stopwatch(thread_id=call.record.thread_id), result)]}
+    yield from layer._record(update, state)
+    return update["audit"]
 
 
 def _last_calls(messages: list[AnyMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:

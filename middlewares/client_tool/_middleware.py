@@ -2,6 +2,16 @@
 
 import asyncio
 import logging
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Self
+
+from langgraph.channels import LastValue
+
+from ..._errors import AgentConfigError
+from ..._upstream import Graph, backend_tools
+from ._definitions import Definition, read_definitions
+
+
 from collections.abc import Mapping
 from typing import Annotated, Any, NotRequired
 
@@ -20,7 +30,9 @@ from pydantic import AfterValidator, WithJsonSchema
 
 from ..._calls.call import Call
 from ..._calls.gate import Gate, WrapsToolCalls
-from ..._calls.run import current_run
+from ..._calls.call import current_run
+from functools import partial
+from ..._steps import Wait, arun, run
 from ..._errors import HookMistakeError
 from ..._json_schema import mismatches
 from ..._messages import ToolResult, error_message, with_call_ids
@@ -28,11 +40,53 @@ from ..._model_calls import WrapsModelCalls, permitted, tool_name
 from ..._steps import Steps, pass_on
 from ..._text import checked_json
 from ..._upstream import interrupt_id
-from ._channel import ClientToolsChannel, JustDeclared
 from ._definitions import Definition, name_clash
 from ._refusals import offering
 
 logger = logging.getLogger("agentkit")
+
+
+class JustDeclared(list[Definition]):
+    """The tools in force during the run that declared some. It is checkpointed as a plain list."""
+
+    def __init__(self, tools: Iterable[Definition] = (), refusal: str | None = None) -> None:
+        super().__init__(tools)
+        self.refusal = refusal
+
+
+class ClientToolsChannel(LastValue[Any]):
+    """Checks definitions as they are written, which takes no graph step.
+
+    Raising here would break `get_state`, which replays the write. So a refused write leaves the
+    old tools in place, and the middleware raises the refusal before the model is called.
+    """
+
+    backend_names: Collection[str] = ()
+
+    def copy(self) -> Self:
+        return self._share(super().copy())
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        return self._share(super().from_checkpoint(checkpoint))
+
+    def _share(self, other: Self) -> Self:
+        other.backend_names = self.backend_names
+        return other
+
+    def update(self, values: Sequence[Any]) -> bool:
+        if not values or values[-1] is None:
+            return False
+        try:
+            self.value = JustDeclared(read_definitions(values[-1], self.backend_names))
+        except AgentConfigError as refusal:
+            self.value = JustDeclared(self.get() if self.is_available() else (), str(refusal))
+        return True
+
+
+def reserve_backend_names(agent: Graph) -> None:
+    """Have the agent refuse a client tool with a backend tool's name before storing it."""
+    if isinstance(channel := agent.channels.get("client_tools"), ClientToolsChannel):
+        channel.backend_names = frozenset(backend_tools(agent))
 
 
 class ClientToolState(AgentState[Any]):
@@ -54,10 +108,10 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
     state_schema = ClientToolState
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
-        declared, run = request.state.get("client_tools"), current_run()
+        declared, conversation = request.state.get("client_tools"), current_run()
         update: Command[Any] | None = None
-        if declared is not None and run and run.client_tools not in (None, declared):
-            declared = run.client_tools
+        if declared is not None and conversation and conversation.client_tools not in (None, declared):
+            declared = conversation.client_tools
             update = Command(update={"client_tools": declared})
         offered = yield from permitted(_offered(declared, request) if declared is not None else [])
         response = yield from offering(request, offered) if offered else pass_on(request)
@@ -69,7 +123,7 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
             gate.call.in_browser = True
             request = request.override(tool=tool)
         # Going through the handler lets inner middleware treat it like any other tool.
-        return gate.through(request) if tool or gate.call.history.questions else pass_on(request)
+        return gate.through(request) if tool or gate.call.has_history else pass_on(request)
 
 
 def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:
@@ -111,32 +165,11 @@ def declared_tool(state: Mapping[str, Any], name: str) -> "_ClientTool | None":
     return None
 
 
-def read_client_answer(answer: object) -> tuple[str, bool]:
-    """The text that the model will read and whether it is an error, or a `ValueError`."""
-    if not isinstance(answer, dict) or answer.keys() not in ({"result"}, {"error"}):
-        raise ValueError('answer with {"result": value} or {"error": text}')
-    ((key, value),) = answer.items()
-    if key == "error" and not isinstance(value, str):
-        raise ValueError("the error must be text")
-    try:
-        text = checked_json(value)
-    except ValueError as error:
-        raise ValueError(f"the {key} {error}") from None
-    return text, key == "error"
-
-
-# LangGraph leaves the question open when an answer fails this validation.
-_ClientAnswer: Any = Annotated[
-    Any,
-    AfterValidator(read_client_answer),
-    WithJsonSchema(
-        {
-            "type": "object",
-            "properties": {"result": {}, "error": {"type": "string"}},
-            "oneOf": [{"required": ["result"]}, {"required": ["error"]}],
-        }
-    ),
-]
+_ANSWER_SCHEMA = {
+    "type": "object",
+    "properties": {"result": {}, "error": {"type": "string"}},
+    "oneOf": [{"required": ["result"]}, {"required": ["error"]}],
+}
 
 
 class _ClientTool(BaseTool):
@@ -144,24 +177,23 @@ class _ClientTool(BaseTool):
     call: Any = None
 
     def _run(self, /, **args: Any) -> ToolMessage:
-        call: Call = self.call
-        call_id = call.proposed["id"]
-        if not call.history.has_result and (problems := mismatches(self.args_schema, args)):
-            call.has_run, call.executed_args = False, None
-            text, failed = f"Invalid arguments for {self.name}: {'; '.join(problems)}", True
-        else:
-            question: dict[str, Any] = {
-                "client_tool_call": {"id": call_id, "name": self.name, "args": args}
-            }
-            # The approval's question had the id that LangGraph gives this one.
-            if call.run and call.approval:
-                question["question_id"] = interrupt_id(call.task, call.history.answers)
-            text, failed = interrupt(question, response_schema=_ClientAnswer)
-        if failed:
-            # Not every provider passes on a message's status, so the text says it too.
-            return error_message(call.proposed, f"Error: {text}")
-        return ToolMessage(text, tool_call_id=call_id, name=self.name)
+        return run(self._result(args))
 
     async def _arun(self, /, **args: Any) -> ToolMessage:
-        # LangChain's own version trips over arguments named `func` or `self`.
-        return await asyncio.to_thread(lambda: self._run(**args))
+        return await arun(self._result(args))
+
+    def _result(self, args: dict[str, Any]) -> Steps[ToolMessage]:
+        call: Call = self.call
+        call_id, question = call.proposed["id"], call.client_question
+        if question:
+            answer = question.answer
+        elif problems := (yield Wait(partial(mismatches, self.args_schema, args))):
+            call.has_run, call.executed_args = False, None
+            answer = {"error": f"Invalid arguments for {self.name}: {'; '.join(problems)}"}
+        else:
+            asked = {"client_tool_call": {"id": call_id, "name": self.name, "args": args}}
+            yield from call.ask(call.question("client_tool", asked, schema=_ANSWER_SCHEMA))
+        if "error" in answer:
+            # Not every provider passes on a message's status, so the text says it too.
+            return error_message(call.proposed, f"Error: {answer['error']}")
+        return ToolMessage(answer["result"], tool_call_id=call_id, name=self.name)

@@ -1,0 +1,209 @@
+"""Check an answer against its question, and enter it there. Users' and staff's take this one way."""
+
+import json
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, Protocol
+from uuid import uuid4
+
+from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
+from agentkit._errors import (
+    AgentConfigError,
+    HookMistakeError,
+    InvalidAnswerError,
+    NotAllowedError,
+    StaleAnswerError,
+)
+from agentkit._json_schema import mismatches
+from agentkit._ledger.record import DECISION_KEY, Question, empty_seats, person, standing
+from agentkit._ledger.store import ThreadStore
+from agentkit._text import checked_json
+from agentkit._upstream import arguments_schema_in
+
+
+def read_answer(question: Question, answer: Any, store: ThreadStore) -> Any:
+    """The answer as it is to be stored, or `InvalidAnswerError`. It may block."""
+    try:
+        if question.kind == "client_tool":
+            return _read_result(answer)
+        if question.kind == "interrupt":
+            return _read_value(question, answer, store)
+        decision = _read_decision(question, answer)
+        if decision["type"] in ("approve", "edit") and question.asker:
+            require_its_ledger(question, store)
+        return decision
+    except AgentConfigError:
+        raise
+    except ValueError as problem:
+        raise invalid_answer(question, problem) from None
+
+
+def invalid_answer(question: Question, problem: object) -> InvalidAnswerError:
+    name = question.asked.get("client_tool_call", question.asked).get("name", "the interrupt")
+    return InvalidAnswerError(
+        f"Invalid answer for {name!r}: {problem}. Nothing ran, and every question is still open.",
+        fields=getattr(problem, "fields", ()),
+    )
+
+
+def require_its_ledger(question: Question, store: ThreadStore) -> None:
+    """Only the ledger that a call was asked in can tell whether it has already run."""
+    culprit, database = f"The call to {question.asked['name']!r} did not run", store.database
+    if database.is_stand_in:
+        raise AgentConfigError(
+            f"{culprit}: no ledger can be found beside {type(store.saver).__name__}, and without "
+            'one it could run twice. Add ledger=Ledger("sqlite:///ledger.db") to ApprovalMiddleware.'
+        )
+    if question.asked.get("ledger") not in (None, database.id):
+        raise AgentConfigError(
+            f"{culprit}: it was asked under another ledger than the one at {database.label}. Give "
+            "that one to ApprovalMiddleware as ledger=. If it is lost, reject or cancel the call."
+        )
+
+
+def _read_result(answer: object) -> dict[str, str]:
+    """As text, which can be stored where some JSON, such as a 100-bit integer, cannot."""
+    if not isinstance(answer, dict) or answer.keys() not in ({"result"}, {"error"}):
+        raise ValueError('answer with {"result": value} or {"error": text}')
+    ((key, value),) = answer.items()
+    if key == "error" and not isinstance(value, str):
+        raise ValueError("the error must be text")
+    try:
+        return {key: checked_json(value)}
+    except ValueError as error:
+        raise ValueError(f"the {key} {error}") from None
+
+
+def _read_value(question: Question, answer: Any, store: ThreadStore) -> Any:
+    if isinstance(answer, dict) and DECISION_KEY in answer:
+        raise ValueError(f"the key {DECISION_KEY!r} is agentkit's own")
+    schema = question.schema
+    if isinstance(schema, dict) and (found := mismatches(schema, answer, quote_values=False)):
+        raise ValueError("; ".join(found))
+    try:
+        store.saver.serde.dumps_typed(answer)
+    except TypeError as error:
+        raise ValueError(f"it cannot be stored ({error}), so give plain JSON data") from None
+    return answer
+
+
+def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
+    allowed = question.allowed_decisions
+    match answer:
+        case {"decisions": [only]}:  # as LangChain's tutorial writes it
+            answer = only
+    if not isinstance(answer, dict) or answer.get("type") not in allowed:
+        example = json.dumps({"type": allowed[0]})
+        raise ValueError(f"the allowed decisions are {', '.join(allowed)}, as in {example}")
+    if not isinstance(answer.get("by"), str | None):
+        raise ValueError("`by` must be text")
+    if not isinstance(answer.get("message", None if answer["type"] == "respond" else ""), str):
+        raise ValueError("the message must be text")
+    if answer.get("remember") and not (question.asked.get("remember") and answer["type"] == "approve"):
+        raise ValueError("only an approval can be remembered, under a rule with `remember`")
+    keys = ("type", "by", "message", "edited_action", "remember")
+    try:
+        text = checked_json(parts := {key: answer[key] for key in keys if key in answer})
+    except ValueError as problem:
+        raise ValueError(f"the decision {problem}") from None
+    match parts:
+        case {"type": "edit", "edited_action": {"name": name, "args": dict()}} if (
+            name == question.asked["name"]
+        ):
+            pass
+        case {"type": "edit"}:
+            raise ValueError("an edit takes a dict of arguments for the same tool")
+    return dict(json.loads(text))
+
+
+def decided_arguments(question: Question, parameters: Parameters) -> Arguments:
+    """What a decision lets run, or `InvalidArguments` if today's tool cannot take that."""
+    if question.given_args is not None:
+        return parameters.restore(question.given_args, question.args)
+    # An edit starts from the last arguments that were validated, if any were.
+    earlier = [(given, shown) for shown, given in question.earlier_args if given is not None]
+    if earlier and question.edit is not None:
+        arguments = parameters.edit(*earlier[-1], question.edit)
+    else:
+        arguments = parameters.check(question.args)
+    question.edited = {"given": arguments.given, "shown": arguments.shown}
+    return arguments
+
+
+def arguments_schema(question: Question) -> dict[str, Any] | None:
+    """The JSON Schema of an edit's arguments, from that of the question's answer."""
+    schema = question.schema
+    for form in schema.get("oneOf", ()) if isinstance(schema, dict) else ():
+        match form:
+            case {"properties": {"edited_action": {"properties": {"args": dict(args)}}}}:
+                return {**args, **{key: schema[key] for key in schema.keys() & {"$defs"}}}
+    return arguments_schema_in(schema)
+
+
+# Staff answer by seats.
+
+
+class Deployed(Protocol):
+    """What the agent that is deployed today makes of a call."""
+
+    def check(self, question: Question) -> Arguments | None:
+        """The values that would run, if its tool can be seen. Raises `InvalidArguments`."""
+
+    def seats(self, question: Question, *, if_asked: bool = False) -> list[str]: ...
+
+
+def can_approve(review: Question, user: str | None, by: str, roles: Collection[str]) -> bool:
+    if person(by) == person(user) or _has_approved(review, by):
+        return False
+    with_them = [*review.votes, {"decision": "approve", "roles": roles}]
+    return len(empty_seats(review.seats, with_them)) < len(empty_seats(review.seats, review.votes))
+
+
+def check_right(question: Question, user: str | None, by: str, roles: Collection[str]) -> None:
+    name, is_its_user = question.asked["name"], person(by) == person(user)
+    if not question.seats:  # the unknown outcome of a call that no staff reviewed
+        if not roles and not is_its_user:
+            raise NotAllowedError(f"{by!r} holds no role, so cannot say what came of {name!r}.")
+    elif is_its_user:
+        raise NotAllowedError(f"{by!r} asked for this call to {name!r}, so cannot decide it.")
+    elif not any(role in roles for role in question.seats):
+        wanted = " or ".join(map(repr, dict.fromkeys(question.seats)))
+        raise NotAllowedError(f"Deciding {name!r} takes the role {wanted}; {by!r} lacks it.")
+
+
+def fill_a_seat(review: Question, answer: Any, roles: Collection[str], today: Deployed) -> None:
+    """With an approval or an edit. The last one closes the review."""
+    by, is_edit = answer["by"], answer["type"] == "edit"
+    if not is_edit and _has_approved(review, by):
+        raise StaleAnswerError(f"{by!r} has approved this call already. Another person must.")
+    if not is_edit and not can_approve(review, None, by, roles):
+        waiting_for = empty_seats(review.seats, review.votes)
+        raise NotAllowedError(f"The seats that {by!r} could fill are taken. Left: {waiting_for}.")
+    # An edit may shed a seat only under the rule that asked for it, and not under a looser one.
+    kept = Counter(review.seats if is_edit and _has_loosened(review, today) else ())
+    review.vote(answer, roles=sorted(roles))
+    today.check(review)
+    if is_edit:
+        review.revision, review.votes[-1]["says"] = uuid4().hex, {"args": review.args}
+        seats = today.seats(review)
+        review.seats = [*seats, *(kept - Counter(seats)).elements()] or review.seats
+    if not empty_seats(review.seats, review.votes):
+        # The rule that it was asked under is met. Today's may ask for more.
+        if empty_seats(seats := today.seats(review, if_asked=True), review.votes):
+            review.seats = seats
+            review.announce("opened")
+        else:
+            review.close("approved")
+    elif is_edit:
+        review.announce("opened")
+
+
+def _has_loosened(review: Question, today: Deployed) -> bool:
+    try:
+        return not Counter(review.seats) <= Counter(today.seats(review))
+    except (InvalidArguments, HookMistakeError):  # which the edit may be there to mend
+        return True
+
+
+def _has_approved(review: Question, by: str) -> bool:
+    return any(person(by) == person(vote["by"]) for vote in standing(review.votes))

@@ -1,0 +1,95 @@
+"""Under a plain `invoke`, do for one call what a `Conversation` does for its whole thread."""
+
+from functools import partial
+
+from langgraph.runtime import ExecutionInfo
+
+from agentkit._calls.answers import read_answer
+from agentkit._calls.call import Call
+from agentkit._errors import HookMistakeError, ThreadBusyError
+from agentkit._ledger import sql
+from agentkit._ledger.record import CallRecord, Question
+from agentkit._ledger.store import ThreadStore
+from agentkit._steps import Steps, Wait, either
+from agentkit._upstream import (
+    answers_by_id,
+    graph_namespace,
+    is_resuming,
+    paused_tasks,
+    unnamed_answer,
+)
+
+
+class PlainRun:
+    """Reads the call's record, locks it, and enters the answer of `Command(resume=...)` there."""
+
+    def __init__(self, call: Call, store: ThreadStore) -> None:
+        self._call, self._store = call, store
+        self._lock = store.lock_named(store.thread_id, call.record.key)
+
+    def begin(self) -> Steps[None]:
+        call, store, task = self._call, self._store, self._call.task
+        keys = [call.origin.place, task.task_id, str(call.origin.delivered_key)]
+        stored = None
+        if is_resuming():
+            place = {"checkpoint_ns": graph_namespace(task), "checkpoint_id": task.checkpoint_id}
+            config = {"configurable": {"thread_id": task.thread_id, **place}}
+            saved = yield either(store.saver.get_tuple, store.saver.aget_tuple, config)
+            stored = saved and paused_tasks(saved).get(task.task_id)
+        read = Wait(partial(store.read, sql.READ_KEYS, keys))
+        yield read
+        call.load(stored)
+        if not call.has_history:
+            return
+        self._lock = store.lock_named(store.thread_id, call.record.key)
+        yield from self._lock.acquire(f"The call to {call.proposed['name']!r}")
+        if call.record.attempt:  # which may have ended while this run waited
+            yield read
+            call.load(stored)
+        if call.record.is_started and not store.is_free:
+            raise ThreadBusyError(f"Thread {store.thread_id!r} is running for another caller.")
+        if (question := call.record.open_question) and not question.delivery_id:
+            yield from self._answer(question)
+
+    def end(self) -> None:
+        self._lock.release()
+
+    def _answer(self, question: Question) -> Steps[None]:
+        call, named = self._call, answers_by_id()
+        ids = [each for each in (question.id, question.interrupt_id) if each in named]
+        if question.is_overdue:
+            yield Wait(partial(call.change, lambda record: record.questions[-1].expire()))
+            return
+        if ids:
+            given = named[str(ids[0])]
+        elif named or unnamed_answer() is None or not (yield Wait(self._is_the_only_question)):
+            return
+        elif (given := unnamed_answer(take=True)) is None:
+            return
+        call.took_unnamed_answer = not ids
+        try:
+            if question.is_for_staff:
+                raise HookMistakeError(
+                    f"The call to {call.proposed['name']!r} did not run. A rule with `reviewers` "
+                    "is answered only through Inbox.decide(), not a plain invoke."
+                )
+            answer = yield Wait(partial(read_answer, question, given, self._store))
+
+            def accept(record: CallRecord) -> None:
+                # The first of two answers stands.
+                if (latest := record.question(question.id)) and latest.is_open:
+                    latest.is_positional |= bool(ids and latest.interrupt_id)
+                    latest.accept(answer)
+
+            yield Wait(partial(call.change, accept))
+        finally:
+            yield from call.erase_unnamed_answer()
+
+    def _is_the_only_question(self) -> bool:
+        """LangGraph checks this too, but `update_state` makes it forget what was asked."""
+        call = self._call
+        if call.shown:
+            return True
+        self._store.read()
+        beside = self._store.matching(lambda each: each.reply_id == call.record.reply_id)
+        return sum(bool(each.open_question and not each.detached) for each in beside) == 1

@@ -1,0 +1,1 @@
+"""Where staff decide, and where nothing waits for ever."""

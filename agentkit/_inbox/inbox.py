@@ -1,0 +1,480 @@
+"""`Inbox`: list what is with staff, take their decisions, and see each thread on from there."""
+
+import asyncio
+import logging
+import unicodedata
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import suppress
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from agentkit._calls.answers import can_approve, check_right, fill_a_seat, read_answer
+from agentkit._calls.arguments import InvalidArguments
+from agentkit._errors import AgentConfigError, InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._inbox.notifying import send_notifications
+from agentkit._inbox.reviews import Listed, Reviews
+from agentkit._ledger import Ledger, sql
+from agentkit._ledger.record import CallRecord, Question, now, timestamp
+from agentkit._options import accepts, is_count, require
+from agentkit._steps import Steps, Wait, arun, either, run, users_function
+from agentkit._text import checked_json, shorten
+from agentkit._upstream import Graph, storage_of
+from agentkit.hitl._conversation import checked_saver
+from agentkit.hitl._running import acall, call
+from agentkit.hitl._thread import Thread, ledger_of, thread_config
+from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
+from agentkit.hitl._view import DeployedRule, ThreadView
+
+logger = logging.getLogger("agentkit")
+
+MAX_PAGE = 1_000
+MAX_NAME = 200
+# After the first try, which is at once.
+_SECONDS_BEFORE_EACH_RETRY = (10, 60, 300, 1_800, 7_200)
+
+
+class Inbox:
+    """The reviews and unknown outcomes of all of one agent's threads. Make one in each process.
+
+    Call `sweep()` every few seconds. Methods that start with `a` are async twins. Each function
+    that you pass may be async.
+
+    Args:
+        agent: The agent that the threads run. Agents that share a ledger need different `name`s.
+        ledger: The ledger that their `Conversation`s were given, if any.
+        roles: `roles(name)` returns the roles that a person holds now.
+        context: `context(user)` returns the runtime context for a run on that user's thread.
+        notify: `notify(event)` is given each `InboxEvent` by `sweep()`, at least once.
+        remind_every: How often `notify` is reminded of what is still open. `None` is never.
+        wait_for_user: How long a detached review's outcome waits for a question that the user
+            has open. Then that question is cancelled.
+
+    Example:
+        ```python
+        inbox = Inbox(agent, roles={"li": ["staff"]}.get)
+        for call in inbox.pending(by="li"):
+            inbox.decide(call.approve(by="li"))
+        inbox.sweep()
+        ```
+    """
+
+    def __init__(
+        self,
+        agent: Graph,
+        *,
+        ledger: Ledger | None = None,
+        roles: Callable[[str], Iterable[str] | Awaitable[Iterable[str] | None] | None],
+        context: Callable[[Any], Any] | None = None,
+        notify: Callable[[InboxEvent], Any] | None = None,
+        remind_every: timedelta | None = timedelta(hours=4),
+        wait_for_user: timedelta = timedelta(minutes=5),
+    ) -> None:
+        saver, ledger = checked_saver(agent, ledger), ledger_of(agent, ledger)
+        if not (ledger or storage_of(saver)):
+            raise AgentConfigError(
+                f"No ledger can be found beside {type(saver).__name__}. Pass "
+                'ledger=Ledger("sqlite:///ledger.db") to the Inbox and to each Conversation.'
+            )
+        for option, given in {"roles": roles, "context": context, "notify": notify}.items():
+            is_left_out = given is None and option != "roles"
+            is_function = callable(given) and accepts(given, 1)
+            require(is_left_out or is_function, f"Inbox's {option}", "a function of one argument")
+        is_period = isinstance(remind_every, timedelta) and remind_every > timedelta()
+        require(is_period or remind_every is None, "Inbox's remind_every", "a timedelta or None")
+        require(isinstance(wait_for_user, timedelta), "Inbox's wait_for_user", "a timedelta")
+        self._agent, self._ledger, self._reviews = agent, ledger, Reviews(agent, ledger)
+        self._roles, self._context, self._notify = roles, context, notify
+        self._remind_every, self._wait_for_user = remind_every, wait_for_user
+
+    def pending(
+        self, by: str | None = None, *, after: Review | None = None, limit: int = 100
+    ) -> list[Review]:
+        """The open reviews, oldest first.
+
+        Args:
+            by: Only those in which this person can fill a seat.
+            after: The last one of the previous page.
+            limit: The size of a page, up to 1,000.
+        """
+        return run(self._pending(by, after, limit))
+
+    def decide(self, answer: Answer) -> Review:
+        """Store one person's decision, and return the review as it then stands.
+
+        The decision that closes a review runs its thread. If that is busy or fails, `sweep()` does.
+
+        Args:
+            answer: Made by a pending review, as in `call.approve(by="li")`.
+
+        Raises:
+            NotAllowedError: This person may not decide it.
+            StaleAnswerError: It has been closed or edited, or this person has approved it already.
+            InvalidAnswerError: The answer does not fit, or the agent cannot carry it out.
+        """
+        return run(self._decide(answer))
+
+    def sweep(self) -> None:
+        """Close what has expired, deliver what is owed, recover dead runs, and notify.
+
+        Many workers may do so at once. A thread that fails is logged, and tried again later.
+        """
+        run(self._sweep())
+
+    def unknown(self, *, after: UnknownCall | None = None, limit: int = 100) -> list[UnknownCall]:
+        """The approved calls whose outcome is unknown, oldest first.
+
+        Args:
+            after: The last one of the previous page.
+            limit: The size of a page, up to 1,000.
+        """
+        return run(self._unknown(after, limit))
+
+    def resolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
+        """Record what the outside system says of an unknown outcome, and tell the model.
+
+        Args:
+            id: That of the `UnknownCall`.
+            happened: Whether the call took effect.
+            by: Someone who could have filled one of its seats.
+            result: Text or JSON for the model, such as a receipt.
+        """
+        run(self._resolve(id, happened, by, result))
+
+    def history(
+        self,
+        by: str | None = None,
+        name: str | None = None,
+        since: datetime | None = None,
+        *,
+        after: Review | None = None,
+        limit: int = 100,
+    ) -> list[Review]:
+        """The closed reviews with their decisions and outcomes, newest first.
+
+        Args:
+            by: Only those in which this person decided.
+            name: Only those of this tool.
+            since: Only those closed at this time or later. With no zone, it is local time.
+            after: The last one of the previous page.
+            limit: The size of a page, up to 1,000.
+        """
+        return run(self._history(by, name, since, after, limit))
+
+    async def apending(
+        self, by: str | None = None, *, after: Review | None = None, limit: int = 100
+    ) -> list[Review]:
+        """`pending`, for async code."""
+        return await arun(self._pending(by, after, limit))
+
+    async def adecide(self, answer: Answer) -> Review:
+        """`decide`, for async code."""
+        return await arun(self._decide(answer))
+
+    async def asweep(self) -> None:
+        """`sweep`, for async code."""
+        await arun(self._sweep())
+
+    async def aunknown(
+        self, *, after: UnknownCall | None = None, limit: int = 100
+    ) -> list[UnknownCall]:
+        """`unknown`, for async code."""
+        return await arun(self._unknown(after, limit))
+
+    async def aresolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
+        """`resolve`, for async code."""
+        await arun(self._resolve(id, happened, by, result))
+
+    async def ahistory(
+        self,
+        by: str | None = None,
+        name: str | None = None,
+        since: datetime | None = None,
+        *,
+        after: Review | None = None,
+        limit: int = 100,
+    ) -> list[Review]:
+        """`history`, for async code."""
+        return await arun(self._history(by, name, since, after, limit))
+
+    # Each of those, written once as steps
+
+    def _pending(self, by: str | None, after: Review | None, limit: int) -> Steps[list[Review]]:
+        _check_page(after, Review, limit)
+        roles = () if by is None else (yield from self._roles_of(by))
+
+        def is_wanted(listed: Listed) -> bool:
+            can_sit = by is None or can_approve(listed.question, listed.record.user, by, roles)
+            return can_sit and not listed.question.is_overdue
+
+        if by is not None and not roles:
+            return []
+        start = after and (after.asked_at, after.id)
+        page = yield Wait(partial(self._reviews.open, "review", start, limit, is_wanted))
+        return PendingCalls(each.as_review() for each in page)  # type: ignore[return-value]
+
+    def _unknown(self, after: UnknownCall | None, limit: int) -> Steps[list[UnknownCall]]:
+        _check_page(after, UnknownCall, limit)
+        start = after and (after.found_at, after.id)
+        page = yield Wait(partial(self._reviews.open, "unknown", start, limit, bool))
+        return [each.as_unknown_call() for each in page]
+
+    def _history(
+        self,
+        by: str | None,
+        name: str | None,
+        since: datetime | None,
+        after: Review | None,
+        limit: int,
+    ) -> Steps[list[Review]]:
+        _check_page(after, Review, limit)
+        require(by is None or _is_a_name(by), "history's by", "a reviewer's name")
+        require(name is None or _is_a_name(name), "history's name", "a tool's name")
+        require(isinstance(since, datetime | None), "history's since", "a datetime")
+        start = (after.closed_at, after.id) if after and after.closed_at else None
+        page = yield Wait(partial(self._reviews.closed, by, name, since, start, limit))
+        return [each.as_review() for each in page]
+
+    def _decide(self, answer: Answer) -> Steps[Review]:
+        return (yield from self._vote(answer)).as_review()
+
+    def _vote(self, answer: Answer) -> Steps[Listed]:
+        if not isinstance(answer, Answer) or answer.kind != "approval":
+            raise InvalidAnswerError(
+                "decide() takes one answer, as in decide(call.approve(by='li'))."
+            )
+        listed = yield from self._find_open("review", answer.id)
+        record, thread = listed.record, self._thread(listed.record.thread_id)
+        given = yield Wait(partial(read_answer, listed.question, answer.value, thread.store))
+        roles, today = (yield from self._roles_of(given.get("by"))), None
+        if given["type"] in ("approve", "edit"):  # a refusal depends on nothing else
+            context = yield from self._context_of(record.user)
+            thread.store.records[record.key] = record
+            view = yield from thread.view(with_records=False)
+            yield from self._refuse_if_left(view, record)
+            today = DeployedRule(listed.question, view, context)
+
+        def vote(review: Question) -> None:
+            check_right(_still_open(review, answer.id), record.user, given["by"], roles)
+            if today:
+                fill_a_seat(review, given, roles, today)
+            else:
+                review.accept(given, roles=sorted(roles))
+
+        try:
+            listed = yield Wait(partial(self._reviews.change, listed, vote))
+        except InvalidArguments as problem:
+            raise InvalidAnswerError(
+                f"Invalid answer for {record.name!r}: {problem}. Its review is still open.",
+                fields=problem.fields,
+            ) from None
+        if not listed.question.is_open:
+            record = (yield from self._act_on(record)) or listed.record
+            listed = Listed(record, record.question(listed.question.id) or listed.question)
+        return listed
+
+    def _refuse_if_left(self, view: ThreadView, record: CallRecord) -> Steps[None]:
+        if view.is_older_than(record):
+            raise InvalidAnswerError(
+                f"The call to {record.name!r} is not in its thread, whose checkpoints are older "
+                "than the ledger, as after a restore. Restore the newer ones, or reject the call."
+            )
+        if view.has_left(record):
+            yield from self._act_on(record, runs=False)  # which closes the review
+            raise StaleAnswerError(f"The thread has gone on from the call to {record.name!r}.")
+
+    def _resolve(self, id: str, happened: bool, by: str, result: Any) -> Steps[None]:
+        if not isinstance(happened, bool):
+            raise InvalidAnswerError("resolve() takes happened=True or happened=False.")
+        try:
+            text = None if result in (None, "") else checked_json(result)
+        except ValueError as problem:
+            raise InvalidAnswerError(f"The result {problem}.") from None
+        listed, roles = (yield from self._find_open("unknown", id)), (yield from self._roles_of(by))
+        found = "did take effect" if happened else "did not take effect"
+        message = f"Staff have checked: this call {found}." + (f"\n{text}" if text else "")
+        answer = {"type": "resolve", "by": by, "status": "ok" if happened else "error"}
+
+        def vote(unknown: Question) -> None:
+            check_right(_still_open(unknown, id), listed.record.user, by, roles)
+            unknown.accept(answer | {"message": message})
+
+        yield Wait(partial(self._reviews.change, listed, vote))
+        yield from self._act_on(listed.record)
+
+    def _sweep(self, is_stopping: Callable[[], bool] = lambda: False) -> Steps[None]:
+        yield Wait(self._expire)
+        if due := (yield Wait(partial(self._reviews.read, sql.DUE_THREADS))):
+            yield from self._check_saver()
+        for (thread_id,) in due:
+            if is_stopping():  # a tool started now might be cut off
+                return
+            try:
+                thread = self._thread(thread_id)
+                yield either(call, acall, thread, self._sweep_thread(thread))
+            except ThreadBusyError:
+                pass  # a plain run is at work on it
+            except Exception:
+                logger.exception("The sweep failed on thread %r.", thread_id)
+        if self._notify:
+            # One sender at a time, under a lock that dies with it.
+            lock = self._reviews.store("").lock_named("notifications", self._agent.get_name())
+            try:
+                if (yield Wait(lock.try_lock)):
+                    yield from send_notifications(self._reviews, self._notify, self._remind_every)
+            finally:
+                yield Wait(lock.release)
+
+    def _expire(self) -> None:
+        """A review closes on time even if its thread is busy, or keeps failing."""
+        for record in self._reviews.records(sql.OVERDUE):
+            with suppress(StaleAnswerError):  # its thread has just been deleted
+                if record.for_staff:
+                    self._reviews.change(Listed(record, record.for_staff), Question.expire)
+
+    def _check_saver(self) -> Steps[None]:
+        """Or this caller's mistake would be logged as each thread's, and use up its tries."""
+        saver: Any = self._agent.checkpointer
+        try:
+            config = thread_config("agentkit", checkpoint_ns="")
+            yield either(saver.get_tuple, saver.aget_tuple, config)
+        except (NotImplementedError, asyncio.InvalidStateError) as error:
+            raise AgentConfigError(
+                f"{type(saver).__name__} cannot be used from here. Call sweep() with a sync "
+                "checkpointer, and await asweep() with an async one."
+            ) from error
+
+    def _sweep_thread(self, thread: Thread) -> Steps[None]:
+        store, waits = thread.store, _SECONDS_BEFORE_EACH_RETRY
+        if not (yield Wait(store.try_lock)):
+            return  # its worker lives
+        row, times = store.row, [record.due_at for record in store.records.values()]
+        if not any(at and at <= timestamp() for at in (row.due_at, *(() if row.tries else times))):
+            return  # another sweep has just been here
+        yield Wait(thread.refuse_beside_a_plain_run)
+        # The next try is put off before this one, which may kill its worker.
+        is_last = row.tries >= len(waits)
+        row.due_at = None if is_last else timestamp(now() + timedelta(seconds=waits[row.tries]))
+        row.tries, thread.has_more_to_do = row.tries + 1, True
+        yield Wait(store.save_row)
+        if is_last:
+            logger.error(
+                "Thread %r keeps failing. After this try it waits for a message, a decision or "
+                "recover().",
+                thread.id,
+            )
+        view = yield from thread.take_over()
+        if is_last and store.matching(lambda record: record.is_started) and not view.with_staff:
+            view = yield from thread.close(view)  # so that the call is listed as unknown
+        yield from self._go_on(thread, view)
+
+    def _act_on(self, record: CallRecord, *, runs: bool = True) -> Steps[CallRecord | None]:
+        """The decision is stored, so whatever stops this leaves it to the next sweep."""
+
+        def steps() -> Steps[None]:
+            view = yield from thread.hold()
+            if runs:
+                yield from thread.mark()
+                yield from self._go_on(thread, view)
+
+        thread = self._thread(record.thread_id)
+        try:
+            yield either(call, acall, thread, steps())
+        except ThreadBusyError:
+            pass
+        except InvalidAnswerError:
+            raise
+        except Exception:
+            logger.exception("Thread %r failed after its decision.", record.thread_id)
+        return thread.store.records.get(record.key)
+
+    def _go_on(self, thread: Thread, view: ThreadView) -> Steps[None]:
+        """Continue the thread's run, and deliver what staff have decided."""
+        store, patience = thread.store, self._wait_for_user
+
+        def owed() -> list[tuple[CallRecord, Question]]:
+            found = ((record, record.undelivered) for record in store.records.values())
+            decided = [(record, q) for record, q in found if q and not q.is_open]
+            return sorted(decided, key=lambda each: str(each[1].closed_at))
+
+        def patience_ends(*times: str | None) -> datetime:
+            return datetime.fromisoformat(max(filter(None, times))) + patience
+
+        if store.is_erased:
+            return
+        thread.has_more_to_do, thread.context = True, (yield from self._context_of(store.user))
+        try:
+            view = yield from thread.proceed(view)
+        except Exception:
+            view = yield from thread.view()
+            is_patient = all(now() < patience_ends(q.closed_at) for _, q in owed())
+            if is_patient or view.owes_an_ending or view.with_staff:
+                raise
+            logger.exception("Thread %r keeps failing, so its run is ended.", thread.id)
+        postponed: list[tuple[Listed, str | None]] = []
+        for record, question in owed():
+            # No review is withdrawn for another's sake, and its end will wake this one.
+            waits_for_others = view.with_staff or question.delivery_id in view.delivery_ids
+            # The user gets as long for a question on which another review's call hangs.
+            asked = [pause.question.asked_at for pause in view.unanswered if view.delivery_ids]
+            until = patience_ends(question.closed_at, *asked)
+            if not view.is_idle and (waits_for_others or now() < until):
+                due_at = None if waits_for_others else timestamp(until)
+                postponed.append((Listed(record, question), due_at))
+                continue
+            view = yield from thread.close(view)
+            if record.user not in (None, store.user):  # threads were once shared
+                thread.context = yield from self._context_of(record.user)
+            view = yield from thread.deliver(view, record)
+        for listed, due_at in postponed:
+            yield Wait(partial(self._reviews.change, listed._replace(record=store.records[listed.record.key]), partial(_put_off, due_at)))
+        store.row.due_at, store.row.tries = None, 0
+
+    def _thread(self, thread_id: str) -> Thread:
+        return Thread(self._agent, thread_id, self._ledger)
+
+    def _roles_of(self, by: object) -> Steps[Collection[str]]:
+        if not _is_a_name(by):
+            raise NotAllowedError(
+                f"Name the reviewer in up to {MAX_NAME} characters, as in by='li'."
+            )
+        roles = yield users_function(self._roles, by)
+        is_list = isinstance(roles, Iterable) and not isinstance(roles, str)
+        held = list(roles) if is_list else [] if roles is None else [roles]
+        require(all(isinstance(role, str) for role in held), "What roles() returns", "role names")
+        return {str.__str__(role) for role in held}
+
+    def _context_of(self, user: str | None) -> Steps[Any]:
+        return (yield users_function(self._context, user)) if self._context else None
+
+    def _find_open(self, kind: str, name: str) -> Steps[Listed]:
+        listed: Listed = yield Wait(partial(self._reviews.find, kind, name))
+        _still_open(listed and listed.question, name)
+        return listed
+
+
+def _put_off(until: str | None, question: Question) -> None:
+    question.due_at = until
+
+
+def _still_open(question: Question | None, name: str) -> Question:
+    if question is None or question.current_id != name:
+        raise StaleAnswerError(
+            f"Nothing is open under {shorten(repr(name), 80)}: it has been edited or deleted, "
+            "or was never in this inbox. List what is open again."
+        )
+    if not question.is_open or question.is_overdue:
+        tool, status = question.asked["name"], "expired" if question.is_open else question.status
+        raise StaleAnswerError(f"The call to {tool!r} is no longer open: it was {status}.")
+    return question
+
+
+def _is_a_name(name: object) -> bool:
+    if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME:
+        return False
+    return not {"Cc", "Cs"} & set(map(unicodedata.category, name))  # controls and surrogates
+
+
+def _check_page(after: object, kind: type, limit: int) -> None:
+    require(after is None or isinstance(after, kind), "after", "the last of the previous page")
+    require(is_count(limit, least=1) and limit <= MAX_PAGE, "limit", f"from 1 to {MAX_PAGE:,}")

@@ -1,0 +1,157 @@
+"""One agent's questions for staff, across threads. No lock is needed, so none waits for a run."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from datetime import datetime
+from functools import partial
+from typing import Any, NamedTuple
+
+from agentkit._errors import StaleAnswerError
+from agentkit._ledger import Ledger, sql
+from agentkit._ledger.record import CallRecord, Question, empty_seats, person, standing, timestamp
+from agentkit._ledger.store import ThreadStore, database_of, load_record
+from agentkit._upstream import Graph, without_the_call
+from agentkit.hitl._types import Review, UnknownCall
+
+logger = logging.getLogger("agentkit")
+
+Cursor = tuple[datetime, str]
+"""A place in a list: the time that it is ordered by, and the id."""
+
+
+class Listed(NamedTuple):
+    """A review or an unknown outcome, with its call's record."""
+
+    record: CallRecord
+    question: Question
+
+    def as_review(self) -> Review:
+        record, question, asked = self.record, deepcopy(self.question), self.question.asked
+        votes = standing(question.votes) if question.is_open else question.votes
+        return Review(
+            id=question.current_id,
+            review_id=question.id,
+            kind="approval",
+            name=asked["name"],
+            args=question.args,
+            tool_call_id=asked.get("tool_call_id"),
+            # The default one repeats arguments that an edit may have replaced.
+            description=without_the_call(asked.get("description", ""), asked["name"]),
+            allowed_decisions=question.allowed_decisions,
+            expires_at=question.expires_at,
+            reviewers=tuple(question.seats),
+            thread_id=record.thread_id,
+            user=record.user,
+            asked_at=datetime.fromisoformat(question.asked_at),
+            proposed_args=deepcopy(asked["args"]),
+            decisions=[{k: v[k] for k in ("by", "decision", "time")} | v.get("says", {}) for v in votes],
+            waiting_for=tuple(empty_seats(question.seats, votes)) if question.is_open else (),
+            status=question.status,
+            closed_at=datetime.fromisoformat(question.closed_at) if question.closed_at else None,
+            outcome=record.outcome_of(question),
+        )
+
+    def as_unknown_call(self) -> UnknownCall:
+        return UnknownCall(
+            id=self.question.id,
+            thread_id=self.record.thread_id,
+            user=self.record.user,
+            name=self.record.name,
+            args=deepcopy(self.question.args),
+            idempotency_key=self.record.idempotency_key,
+            reviewers=tuple(self.question.seats),
+            found_at=datetime.fromisoformat(self.question.asked_at),
+        )
+
+
+class Reviews:
+    """Its methods may block."""
+
+    def __init__(self, agent: Graph, ledger: Ledger | None) -> None:
+        self._ledger, self._saver, self._agent = ledger, agent.checkpointer, agent.get_name()
+
+    def store(self, thread_id: str) -> ThreadStore:
+        return ThreadStore(self._ledger, self._saver, thread_id, self._agent)
+
+    def find(self, kind: str, name: object) -> Listed | None:
+        """By its id, or by the one that an edit has given it."""
+        is_an_id = isinstance(name, str) and name.isascii() and name.isalnum()
+        for record in self.records(sql.FIND, id=name) if is_an_id else ():
+            for each in record.questions if record.agent == self._agent else ():
+                if each.kind == kind and name in (each.id, each.current_id):
+                    return Listed(record, each)
+        return None
+
+    def open(
+        self, kind: str, after: Cursor | None, limit: int, is_wanted: Callable[[Listed], object]
+    ) -> list[Listed]:
+        """Oldest first."""
+        return self._page(sql.PAGE_OF_OPEN, after, "", limit, is_wanted, kind=kind)
+
+    def closed(
+        self,
+        by: str | None,
+        name: str | None,
+        since: datetime | None,
+        before: Cursor | None,
+        limit: int,
+        is_wanted: Callable[[Listed], object] = bool,
+    ) -> list[Listed]:
+        """Newest first."""
+        statement = sql.PAGE_OF_CLOSED if name is None else sql.PAGE_OF_CLOSED_BY_NAME
+        given = {"by": person(by), "name": name, "since": timestamp(since) if since else ""}
+        return self._page(statement, before, "9999", limit, is_wanted, **given)
+
+    def change(self, listed: Listed, change: Callable[[Question], object]) -> Listed:
+        def its(record: CallRecord) -> Question:
+            if (question := record.question(listed.question.id)) is None:
+                raise StaleAnswerError(f"The call to {record.name!r} was deleted with its thread.")
+            return question
+
+        store = self.store(listed.record.thread_id)
+        record = store.change(listed.record, lambda record: change(its(record)))
+        return Listed(record, its(record))
+
+    def records(self, statement: str, **values: Any) -> list[CallRecord]:
+        return [record for _, record in self._readable(self.read(statement, **values))]
+
+    def read(self, statement: str, **values: Any) -> Any:
+        database = database_of(self._ledger, self._saver)
+        if self._agent not in database.upgraded_agents:
+            for thread_id in database.threads_with_old_reviews(self._agent):
+                try:
+                    self.store(thread_id).read()  # which upgrades it
+                except Exception:
+                    logger.exception("Thread %r could not be upgraded.", thread_id)
+            database.upgraded_agents.add(self._agent)
+        return database.read(statement, agent=self._agent, now=timestamp(), **values)
+
+    def _page(
+        self,
+        statement: str,
+        cursor: Cursor | None,
+        edge: str,
+        limit: int,
+        is_wanted: Callable[[Listed], object],
+        **values: Any,
+    ) -> list[Listed]:
+        page: list[Listed] = []
+        time, revision = (timestamp(cursor[0]), cursor[1]) if cursor else (edge, "")
+        read = partial(self.read, statement, limit=max(limit, 100), **values)
+        while len(page) < limit and (rows := read(time=time, revision=revision)):
+            for row, record in self._readable(rows):
+                question = record.question(row.id)
+                # An entry of the history counts only if the record agrees.
+                if question and row.time == (question.closed_at or (not edge and question.asked_at)):
+                    page += filter(is_wanted, [Listed(record, question)])
+            time, revision = rows[-1].time, rows[-1].revision
+        return page[:limit]
+
+    def _readable(self, rows: Iterable[Any]) -> Iterator[tuple[Any, CallRecord]]:
+        """One spoilt row must not hide the rest."""
+        for row in rows:
+            try:
+                yield row, load_record(row, self._saver)
+            except Exception:
+                logger.exception("A review on thread %r cannot be read.", row.thread_id)

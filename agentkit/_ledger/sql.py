@@ -1,0 +1,150 @@
+"""The ledger's tables and statements, the same on SQLite and PostgreSQL.
+
+`is_gone(worker)` is each database's own test of whether a process has died.
+"""
+
+VERSION = 3
+
+TABLES = """
+CREATE TABLE agentkit_threads (
+    thread_id TEXT PRIMARY KEY, agent TEXT NOT NULL, tenant TEXT, owner TEXT,
+    worker BIGINT, token BIGINT, previous_worker BIGINT, locks BIGINT NOT NULL DEFAULT 0,
+    due_at TEXT, tries INTEGER NOT NULL DEFAULT 0, intent TEXT, intent_target TEXT,
+    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER);
+CREATE INDEX agentkit_threads_due ON agentkit_threads (agent, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX agentkit_threads_held ON agentkit_threads (worker) WHERE worker IS NOT NULL;
+CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at);
+CREATE INDEX agentkit_threads_owner ON agentkit_threads (agent, owner, updated_at);
+CREATE TABLE agentkit_calls (
+    thread_id TEXT, key TEXT, place TEXT, version INTEGER NOT NULL, agent TEXT NOT NULL,
+    tenant TEXT, name TEXT NOT NULL, is_live BOOLEAN NOT NULL, is_remembered BOOLEAN NOT NULL,
+    open_kind TEXT, open_id TEXT, open_revision TEXT, asked_at TEXT, due_at TEXT, notify_at TEXT,
+    encoding TEXT NOT NULL, value BYTEA NOT NULL, PRIMARY KEY (thread_id, key));
+CREATE INDEX agentkit_calls_place ON agentkit_calls (thread_id, place);
+CREATE INDEX agentkit_calls_live ON agentkit_calls (thread_id) WHERE is_live;
+CREATE INDEX agentkit_calls_remembered ON agentkit_calls (thread_id) WHERE is_remembered;
+CREATE INDEX agentkit_calls_open ON agentkit_calls (agent, open_kind, asked_at, open_revision);
+CREATE INDEX agentkit_calls_id ON agentkit_calls (open_id);
+CREATE INDEX agentkit_calls_revision ON agentkit_calls (open_revision);
+CREATE INDEX agentkit_calls_due ON agentkit_calls (agent, due_at);
+CREATE INDEX agentkit_calls_notify ON agentkit_calls (agent, notify_at);
+CREATE TABLE agentkit_history (
+    thread_id TEXT, question_id TEXT, closed_at TEXT, reviewer TEXT, key TEXT NOT NULL,
+    revision TEXT NOT NULL, agent TEXT NOT NULL, tenant TEXT, kind TEXT NOT NULL,
+    name TEXT NOT NULL, decision TEXT, decided_at TEXT,
+    PRIMARY KEY (thread_id, question_id, closed_at, reviewer));
+CREATE INDEX agentkit_history_id ON agentkit_history (question_id);
+CREATE INDEX agentkit_history_revision ON agentkit_history (revision);
+CREATE INDEX agentkit_history_by ON agentkit_history (agent, reviewer, closed_at, revision);
+CREATE INDEX agentkit_history_name ON agentkit_history (agent, reviewer, name, closed_at, revision);
+CREATE TABLE agentkit_receipts (
+    thread_hash TEXT, message_hash TEXT, checkpoint_id TEXT, PRIMARY KEY (thread_hash, message_hash));
+CREATE TABLE agentkit_summaries (
+    thread_id TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
+    PRIMARY KEY (thread_id, id))
+"""
+
+# A thread's row. While sweeps owe it a run, it keeps the name of the agent that was running.
+LOCK = """
+    INSERT INTO agentkit_threads AS t (thread_id, agent, owner, worker, token, locks, updated_at)
+    VALUES (:thread_id, :agent, :user, :worker, :token, 1, :now)
+    ON CONFLICT (thread_id) DO UPDATE SET
+        previous_worker = t.worker, worker = excluded.worker, token = excluded.token,
+        locks = t.locks + 1, owner = coalesce(t.owner, excluded.owner),
+        agent = CASE WHEN t.due_at IS NULL AND t.worker IS NULL THEN excluded.agent ELSE t.agent END
+    WHERE (:force OR t.worker IS NULL OR is_gone(t.worker))
+        AND coalesce(t.owner = excluded.owner, TRUE) AND t.old_format IS NULL"""
+_MINE = "thread_id = :thread_id AND token = :token AND NOT is_gone(worker)"
+_STATE = """
+    locks = :locks, due_at = :due_at, tries = :tries, intent = :intent,
+    intent_target = :intent_target, updated_at = :updated_at, is_waiting = :is_waiting"""
+SAVE_THREAD = f"UPDATE agentkit_threads SET {_STATE} WHERE {_MINE}"
+UNLOCK = f"UPDATE agentkit_threads SET worker = NULL, token = NULL, {_STATE} WHERE {_MINE}"
+DELETE_THREAD = f"DELETE FROM agentkit_threads WHERE {_MINE}"
+HELD_TOKENS = "SELECT token FROM agentkit_threads WHERE worker = :worker AND NOT is_gone(:worker)"
+ADD_THREAD = """
+    INSERT INTO agentkit_threads (thread_id, agent, updated_at) VALUES (:thread_id, :agent, :now)
+    ON CONFLICT DO NOTHING"""
+
+# A thread's row with some of its calls, in one round trip.
+_READ = """
+    SELECT t.*, coalesce(is_gone(t.worker), TRUE) AS is_free, c.version, c.encoding, c.value
+    FROM agentkit_threads t LEFT JOIN agentkit_calls c ON c.thread_id = :thread_id AND ({})
+    WHERE t.thread_id = :thread_id"""
+READ_LIVE = _READ.format("c.is_live")
+READ_KEYS = _READ.format("c.key IN :keys OR c.place IN :keys OR c.place IS NULL")
+READ_REMEMBERED = _READ.format("c.is_remembered")
+READ_ALL = _READ.format("TRUE")
+
+# A caller that has taken the lock writes only while it holds it. Others go by the version alone.
+_FENCE = f"(:token = 0 OR EXISTS (SELECT 1 FROM agentkit_threads WHERE {_MINE}))"
+_CALL = """
+    place, version, agent, name, is_live, is_remembered, open_kind, open_id, open_revision,
+    asked_at, due_at, notify_at, encoding, value"""
+_VALUES = ", ".join(f":{column.strip()}" for column in _CALL.split(","))
+ADD_CALL = f"""
+    INSERT INTO agentkit_calls (thread_id, key, {_CALL})
+    SELECT :thread_id, :key, {_VALUES} WHERE {_FENCE} ON CONFLICT DO NOTHING"""
+CHANGE_CALL = f"""
+    UPDATE agentkit_calls SET ({_CALL}) = ({_VALUES})
+    WHERE thread_id = :thread_id AND key = :key AND version = :version - 1 AND {_FENCE}"""
+ERASE = [
+    f"DELETE FROM {table} WHERE thread_id = :thread_id AND {_FENCE}"
+    for table in ("agentkit_calls", "agentkit_history", "agentkit_summaries")
+]
+
+# An index of closed questions: a row for each reviewer, and one with '' for all. It is written
+# just before the call's row, and an entry counts only if that row agrees.
+ADD_HISTORY = """
+    INSERT INTO agentkit_history (thread_id, question_id, closed_at, reviewer, key, revision,
+        agent, kind, name, decision, decided_at)
+    SELECT :thread_id, :question_id, :closed_at, :reviewer, :key, :revision,
+        :agent, :kind, :name, :decision, :decided_at
+    WHERE EXISTS (SELECT 1 FROM agentkit_threads WHERE thread_id = :thread_id)
+    ON CONFLICT DO NOTHING"""
+
+ADD_RECEIPT = f"""
+    INSERT INTO agentkit_receipts SELECT :thread_hash, :message_hash, :checkpoint_id WHERE {_FENCE}
+    ON CONFLICT (thread_hash, message_hash) DO UPDATE SET checkpoint_id = excluded.checkpoint_id"""
+READ_RECEIPTS = """
+    SELECT message_hash FROM agentkit_receipts WHERE thread_hash = :thread_hash
+    AND message_hash IN :keys AND (checkpoint_id IS NULL OR checkpoint_id <> :checkpoint_id)"""
+SEAL_RECEIPTS = "UPDATE agentkit_receipts SET checkpoint_id = NULL WHERE thread_hash = :thread_hash"
+
+ADD_SUMMARY = f"""
+    INSERT INTO agentkit_summaries SELECT :thread_id, :id, :encoding, :value WHERE {_FENCE}
+    ON CONFLICT DO NOTHING"""
+READ_SUMMARIES = "SELECT id, encoding, value FROM agentkit_summaries WHERE thread_id = :thread_id"
+
+# One agent's calls, across threads.
+_CALLS = "SELECT c.thread_id, c.version, c.encoding, c.value"
+_CLOSED = "agentkit_history h JOIN agentkit_calls c ON c.thread_id = h.thread_id AND c.key = h.key"
+FIND = f"""
+    {_CALLS} FROM agentkit_calls c WHERE c.open_id = :id OR c.open_revision = :id
+    UNION ALL {_CALLS} FROM {_CLOSED} WHERE h.question_id = :id OR h.revision = :id"""
+PAGE_OF_OPEN = f"""
+    {_CALLS}, open_id AS id, asked_at AS time, open_revision AS revision FROM agentkit_calls c
+    WHERE agent = :agent AND open_kind = :kind AND (asked_at, open_revision) > (:time, :revision)
+    ORDER BY asked_at, open_revision LIMIT :limit"""
+_PAGE_OF_CLOSED = f"""
+    {_CALLS}, h.question_id AS id, h.closed_at AS time, h.revision FROM {_CLOSED}
+    WHERE h.agent = :agent AND h.reviewer = :by AND h.kind = 'review' AND {{}}
+        AND h.closed_at >= :since AND (h.closed_at, h.revision) < (:time, :revision)
+    ORDER BY h.closed_at DESC, h.revision DESC LIMIT :limit"""
+PAGE_OF_CLOSED = _PAGE_OF_CLOSED.format("TRUE")
+PAGE_OF_CLOSED_BY_NAME = _PAGE_OF_CLOSED.format("h.name = :name")
+COUNT_ENDED = f"""
+    SELECT count(*) AS ended FROM {_CLOSED}
+    WHERE h.thread_id = :thread_id AND h.reviewer = '' AND NOT c.is_live"""
+OVERDUE = f"""
+    {_CALLS} FROM agentkit_calls c WHERE agent = :agent AND due_at <= :now AND open_id IS NOT NULL"""
+TO_NOTIFY = f"""
+    {_CALLS} FROM agentkit_calls c WHERE agent = :agent AND notify_at <= :now
+    ORDER BY notify_at LIMIT 1000"""
+# A thread that keeps failing waits for its next try, whatever its calls are owed.
+DUE_THREADS = """
+    SELECT thread_id FROM agentkit_threads WHERE agent = :agent AND due_at <= :now
+    UNION SELECT thread_id FROM agentkit_threads
+    WHERE worker IS NOT NULL AND agent || '' = :agent AND tries = 0 AND is_gone(worker)
+    UNION SELECT thread_id FROM agentkit_calls c WHERE agent = :agent AND due_at <= :now
+    AND (SELECT tries FROM agentkit_threads t WHERE t.thread_id = c.thread_id) = 0"""

@@ -1,0 +1,318 @@
+"""Run a thread's graph, sync or async: behind its lock, and with every call held to its record."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol, Self, TypeVar
+from uuid import UUID
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.runnables.config import merge_configs
+from langchain_core.tools import BaseTool
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.errors import GraphBubbleUp
+
+from agentkit._calls.call import ASIDE_KEY, Call, Origin, Run
+from agentkit._calls.gate import ToolWatcher, guarded_tool_nodes
+from agentkit._ledger.store import ThreadStore
+from agentkit._steps import Steps, arun, on_a_thread, relay, run
+from agentkit._upstream import (
+    LANGCHAIN_APPROVAL_KEY, TOOLS_NODE, ChainListener, Graph, StoredTask, TaskResult, backend_tools,
+    fires_callbacks, is_hook_node, is_inside_a_tool, lone_call, may_stop_tasks, model_turn_start,
+    paused_tasks, sends_in, task_of_event, tool_node, without_unnamed_answer,
+)
+from agentkit.hitl._types import Turn
+from agentkit.hitl._view import ThreadView
+
+T = TypeVar("T")
+
+# In the metadata of each checkpoint: how often the thread had been locked.
+LOCKS_KEY = "agentkit_locks"
+# A conversation that a tool opens inherits this one's callbacks, and so feeds its stream.
+_OWNER_KEY = "__agentkit_owner"
+_POLL_SECONDS = 0.02  # a sub-agent's calls may be on another event loop
+
+_tasks: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+
+
+@dataclass
+class Reads:
+    """What has been read through a `LockedSaver`."""
+
+    paused: dict[str, StoredTask] = field(default_factory=dict)
+    sends: dict[str, list[Any]] = field(default_factory=dict)
+    latest: dict[str, Any] = field(default_factory=dict)
+    spare: dict[str, Any] = field(default_factory=dict)
+    """For the run that directly follows a view. Each serves once, as a run changes what it gets."""
+
+
+class LockedSaver(BaseCheckpointSaver[Any]):
+    """The agent's checkpointer, which a run that has lost its thread's lock cannot write to."""
+
+    def __init__(self, wrapped: Any, store: ThreadStore, reads: Reads) -> None:
+        self.wrapped, self.serde, self._store, self._reads = wrapped, wrapped.serde, store, reads
+        for name in ("list", "alist", "get_transcript", "aget_transcript", "get_next_version"):
+            setattr(self, name, getattr(wrapped, name, None))
+
+    def with_allowlist(self, extra_allowlist: Any) -> Self:
+        return type(self)(self.wrapped.with_allowlist(extra_allowlist), self._store, self._reads)
+
+    def get_tuple(self, config: Any) -> CheckpointTuple | None:
+        return self._spare(config) or self._note(config, self.wrapped.get_tuple(config))  # type: ignore[no-any-return]
+
+    async def aget_tuple(self, config: Any) -> CheckpointTuple | None:
+        return self._spare(config) or self._note(config, await self.wrapped.aget_tuple(config))  # type: ignore[no-any-return]
+
+    def get_delta_channel_history(self, *, config: Any, channels: Any) -> Any:
+        read = partial(self.wrapped.get_delta_channel_history, config=config, channels=channels)
+        return self._spare(config, channels) or self._note(config, read(), channels)
+
+    async def aget_delta_channel_history(self, *, config: Any, channels: Any) -> Any:
+        read = partial(self.wrapped.aget_delta_channel_history, config=config, channels=channels)
+        return self._spare(config, channels) or self._note(config, await read(), channels)
+
+    def put(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        self._store.confirm_lock()
+        return self.wrapped.put(config, checkpoint, self._stamped(metadata), new_versions)
+
+    async def aput(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
+        await arun(self._store.confirming_lock())
+        return await self.wrapped.aput(config, checkpoint, self._stamped(metadata), new_versions)
+
+    def put_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        self._store.confirm_lock()
+        self.wrapped.put_writes(config, writes, task_id, task_path)
+
+    async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+        await arun(self._store.confirming_lock())
+        await self.wrapped.aput_writes(config, writes, task_id, task_path)
+
+    def _stamped(self, metadata: Any) -> Any:
+        return {**metadata, LOCKS_KEY: self._store.row.locks}
+
+    def _spare(self, config: Any, channels: Any = None) -> Any:
+        return self._reads.spare.pop(_key(config, channels), None)
+
+    def _note(self, config: Any, found: Any, channels: Any = None) -> Any:
+        if isinstance(found, CheckpointTuple):
+            found = without_unnamed_answer(found)  # a plain run's, which would be used again
+            self._reads.paused |= paused_tasks(found)
+            self._reads.sends[found.checkpoint["id"]] = sends_in(found)
+        self._reads.latest[_key(config, channels)] = found
+        return found
+
+
+def _key(config: Any, channels: Any) -> str:
+    where = config["configurable"]
+    place = (where.get(key) or None for key in ("thread_id", "checkpoint_ns", "checkpoint_id"))
+    return repr((*place, channels))
+
+
+class _Guard(ToolWatcher):
+    """For an agent that LangChain's own `create_agent` made, where no gate may be left.
+
+    It hears of each task through LangChain's callbacks, which reach sub-agents too.
+    """
+
+    ignore_chain = False
+
+    def __init__(self, run: Run, view: ThreadView) -> None:
+        super().__init__()
+        self._run, self._view = run, view
+        self._calls: dict[str, tuple[Call, BaseTool | None]] = {}
+
+    def on_chain_start(self, serialized: Any, inputs: Any, **kwargs: Any) -> None:
+        task, proposed = task_of_event(kwargs.get("metadata")), lone_call(inputs)
+        if not (task and proposed and kwargs.get("name") == TOOLS_NODE):
+            return
+        if self._run.closing:
+            self._run.control.request_drain()
+        origin, _, state = self._view.open_calls.get(task.task_id, (None, None, None))
+        if (state and is_guarded(state.graph)) or not (origin or task.task_id in self._run.paused):
+            return
+        call = Call(task, proposed, origin or self._origin_of(task.task_id), self._run, self._run.store)
+        tool = backend_tools(state and state.graph).get(proposed["name"])
+        call.channels = state.graph.channels if state else {}
+        if getattr(tool, "return_direct", False):
+            call.model_node = model_turn_start(call.channels)
+        run(call.stay_paused())
+        if not (state and _can_be_left_to_middleware(call, tool)):
+            if call.is_over or (state and call.record.attempt):
+                raise TaskResult(task, call.ending())
+            can_be_watched = fires_callbacks(tool) if tool else "client_tools" in call.channels
+            if state and call.asker_is_gone and not can_be_watched:
+                run(call.reopen("the agent no longer has both its tool and its approval"))
+        self._calls[task.task_id] = call, tool
+
+    def _origin_of(self, task_id: str) -> Origin:
+        """A sub-agent's messages cannot be seen from here, but its question leads to its record."""
+        shown = map(self._run.store.find_question, self._run.paused[task_id].interrupts)
+        own = (record.key for record, question in shown if question.asked.get("task_id") == task_id)
+        return Origin(next(own, task_id))
+
+    def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
+        task = task_of_event(metadata)
+        is_ungated = task and task.task_id not in self._run.gated_tasks
+        return self._calls.get(task.task_id) if task and is_ungated else None
+
+
+may_stop_tasks(_Guard)
+
+
+def is_guarded(graph: Graph) -> bool:
+    return tool_node(graph) in guarded_tool_nodes
+
+
+def _can_be_left_to_middleware(call: Call, tool: BaseTool | None) -> bool:
+    """Whether the pack is sure to honour the call's record. It then sees the ending too."""
+    if call.closing and not ("audit" in call.channels or call.has_result):
+        return False
+    if call.is_refused and call.approval and LANGCHAIN_APPROVAL_KEY in call.channels:
+        return False  # LangChain's layer would ask about a call that is over
+    return not call.asker_is_gone and (tool is None or fires_callbacks(tool))
+
+
+class _Siblings(ChainListener):
+    """At an error, LangGraph cancels an async step's other calls. A sync step lets them end."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._answered: dict[UUID, UUID | None] = {}
+        """The running tasks that carry out an answer, each with the run of its graph."""
+
+    async def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        task, call = task_of_event(kwargs.get("metadata")), lone_call(inputs)
+        if task and call and (task.task_id in self._run.paused or call["id"] in self._run.delivery_ids):
+            self._answered[run_id] = kwargs.get("parent_run_id")
+
+    async def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._answered.pop(run_id, None)
+
+    async def on_chain_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        self._answered.pop(run_id, None)
+        if isinstance(error, Exception) and not isinstance(error, GraphBubbleUp):
+            while kwargs.get("parent_run_id") in tuple(self._answered.values()):  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+
+
+@dataclass(frozen=True)
+class RunGraph:
+    """A step that asks the driver to invoke or stream a graph."""
+
+    agent: Graph
+    run: Run
+    view: ThreadView
+    input: Any
+    options: dict[str, Any]
+
+    def start(self, method: str, **more: Any) -> Any:
+        view, handlers = self.view, list[Any]()
+        is_all_guarded = all(is_guarded(state.graph) for *_, state in view.open_calls.values())
+        if not is_all_guarded or not all(pause.is_own_call for pause in view.pauses):
+            handlers.append(_Guard(self.run, view))
+        if method.startswith("a") and view.open_calls:
+            handlers.append(_Siblings(self.run))
+        # Ours go first, so that no tracer is left with a span that never ends.
+        config = merge_configs({"callbacks": handlers}, self.agent.config)
+        graph = self.agent.copy({"config": config}) if handlers else self.agent
+        self.options["config"]["metadata"] = {_OWNER_KEY: id(self)}
+        return getattr(graph, method)(self.input, **self.options, **more)
+
+    def is_for_the_user(
+        self, namespace: tuple[str, ...], part: tuple[BaseMessage, dict[str, Any]]
+    ) -> bool:
+        """Leave out sub-agents, and the models that tools and hooks call for themselves."""
+        message, metadata = part
+        node = metadata.get("langgraph_node", "")
+        if is_inside_a_tool(namespace) or metadata.get(_OWNER_KEY) != id(self):
+            return False
+        if not isinstance(message, AIMessage):
+            return isinstance(message, ToolMessage)
+        # A hook's own words come with the node's metadata, and a model's with the model's.
+        from_a_hooks_model = "ls_model_type" in metadata and is_hook_node(node)
+        return not (from_a_hooks_model or node == TOOLS_NODE or metadata.get(ASIDE_KEY))
+
+
+class Holder(Protocol):
+    def release(self) -> None: ...
+
+
+def call(thread: Holder, steps: Steps[T]) -> T:
+    """Carry out the steps of a turn, and always let go of the thread afterwards."""
+    try:
+        return run(steps, lambda step: step.start("invoke"))
+    finally:
+        thread.release()
+
+
+def stream(thread: Holder, steps: Steps[T]) -> Generator[BaseMessage | T, None, None]:
+    def carry_out(step: Any) -> Steps[Any]:
+        if not isinstance(step, RunGraph):
+            return step.blocking()
+        parts: Any = step.start("stream", stream_mode="messages", subgraphs=True)
+        with closing(parts):
+            yield from (part[1][0] for part in parts if step.is_for_the_user(*part))
+        return None
+
+    try:
+        turn = yield from relay(steps, carry_out)
+    finally:
+        thread.release()
+    yield turn
+
+
+async def acall(
+    thread: Holder, steps: Steps[T], emit: Callable[[BaseMessage], object] | None = None
+) -> T:
+    async def run_graph(step: RunGraph) -> None:
+        if emit is None:
+            await step.start("ainvoke")
+            return
+        parts: Any = step.start("astream", stream_mode="messages", subgraphs=True)
+        async with aclosing(parts):
+            async for part in parts:
+                if step.is_for_the_user(*part):
+                    emit(part[1][0])
+
+    async def work() -> T:
+        try:
+            return await arun(steps, run_graph)
+        finally:
+            await asyncio.shield(on_a_thread(thread.release))
+
+    # Servers cancel a request at every await. In a task of its own the run is cancelled once,
+    # and can finish writing before the thread is released.
+    task = start_task(work())
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await _stop(task)
+
+
+async def astream(thread: Holder, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:
+    messages: asyncio.Queue[BaseMessage | None] = asyncio.Queue()
+    task = start_task(acall(thread, steps, messages.put_nowait))
+    task.add_done_callback(lambda _: messages.put_nowait(None))
+    try:
+        while (message := await messages.get()) is not None:
+            yield message
+        yield task.result()
+    finally:
+        await _stop(task)
+
+
+def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.create_task(work)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+async def _stop(task: asyncio.Task[Any]) -> None:
+    if task.cancel():
+        await asyncio.wait([task])
+
+
