@@ -3,8 +3,8 @@
 from agentkit._errors import missing_extra
 
 try:
-    from agentkit.server._inbox_router import inbox_router
-    from agentkit.server._router import agui_router
+    from agentkit.server._agui.router import agui_router
+    from agentkit.server._inbox.router import inbox_router
 except ModuleNotFoundError as error:
     raise missing_extra("agentkit.server", "server") from error
 

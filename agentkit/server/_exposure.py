@@ -1,34 +1,50 @@
-"""What the application lets a page see of messages and state."""
+"""What a page may see of a thread's messages and state."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from agentkit._messages import OUTCOME_KEY, OWN_WORDS_KEY
+from agentkit._messages import EDIT_KEY, OUTCOME_KEY, OWN_WORDS_KEY
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
-from agentkit.server._endings import without_edit_notice
-from agentkit.server._staff_notes import staffs_word, without_staffs_notes
+from agentkit.hitl import ThreadView
 
 _MAX_RESULT_CHARACTERS = 65_536
 # Of a hidden tool's call, result or audit entry. Any other key may quote its arguments.
 _SAYS_THAT_IT_RAN = {"name", "id", "tool_call_id", "kind", "type", "status", "time", "decision"}
+# What staff write is for the model. These do not say who refused, as the user may have done
+# so after staff approved.
+_INSTEAD_OF_NOTES = {
+    "reject": "This call was not approved. It did not run.",
+    "respond": "A person answered in this call's place. It did not run.",
+    "resolve": "Staff have checked what came of this call.",
+}
+MEDIA_BLOCKS = ("image", "audio", "video", "file")
+
+
+def stored_messages(view: ThreadView, summarized: Sequence[BaseMessage] = ()) -> list[BaseMessage]:
+    # A workflow holds its agent's latest messages only once the agent has finished.
+    levels = list(view.top.walk())[::-1]
+    messages = [*summarized, *(message for level in levels for message in level.messages)]
+    return list({message.id or id(message): message for message in messages}.values())
 
 
 @dataclass(frozen=True)
 class Exposure:
-    state_keys: Collection[str]
-    errors: bool
-    reasoning: bool
-    hidden_tools: Collection[str]
+    state_keys: Collection[str] = ()
+    errors: bool = False
+    reasoning: bool = False
+    hidden_tools: Collection[str] = ()
 
     def text_of(self, message: BaseMessage) -> str:
-        """A message's text, unless that is an exception's."""
-        text = without_edit_notice(message)
-        if plainly := staffs_word(message.response_metadata.get(OUTCOME_KEY)):
+        """A message's text, without a note on an edit, what staff wrote, or an exception."""
+        if plainly := _instead_of_note(message.response_metadata.get(OUTCOME_KEY)):
             return plainly
+        text = str(message.text)
+        if EDIT_KEY in message.response_metadata:  # by its mark, as a tool could write these words
+            text = text.split("\n\nTool response:", 1)[-1].removeprefix("\n")
         if self.errors:
             return text
         if isinstance(message, ToolMessage) and _may_quote_an_exception(message):
@@ -46,7 +62,7 @@ class Exposure:
 
     def state_of(self, values: Mapping[str, Any]) -> dict[str, Any]:
         shown = (key for key in self.state_keys if key in values)
-        return {key: self.masked(without_staffs_notes(plain(values[key]))) for key in shown}
+        return {key: self.masked(_without_staff_notes(plain(values[key]))) for key in shown}
 
     def masked(self, data: Any) -> Any:
         """Plain data without the arguments and results of hidden tools, wherever they are in it."""
@@ -66,3 +82,23 @@ def _may_quote_an_exception(message: ToolMessage) -> bool:
     if outcome := message.response_metadata.get(OUTCOME_KEY):
         return bool(outcome.get("status", "error") == "error")
     return OWN_WORDS_KEY not in message.response_metadata
+
+
+def _instead_of_note(outcome: Any) -> str | None:
+    """What to show in the place of a result that may quote staff."""
+    is_staffs = isinstance(outcome, dict) and "review_id" in outcome
+    return _INSTEAD_OF_NOTES.get(outcome.get("decision")) if is_staffs else None
+
+
+def _without_staff_notes(state: Any) -> Any:
+    """Finds audit entries and messages anywhere in plain data."""
+    if isinstance(state, list):
+        return [_without_staff_notes(part) for part in state]
+    if not isinstance(state, dict):
+        return state
+    metadata = state.get("response_metadata")
+    if fixed := _instead_of_note(
+        metadata.get(OUTCOME_KEY) if isinstance(metadata, dict) else state
+    ):
+        return state | {key: fixed for key in ("content", "result", "error") if state.get(key)}
+    return {key: _without_staff_notes(part) for key, part in state.items()}

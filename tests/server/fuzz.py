@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from agentkit._json_schema import mismatches, schema_problem
-from agentkit.server._wire import load_json
+from agentkit.server._http import load_json
 from agentkit.testing import tool_call
 from tests.server.site import Site
 from tests.server.support import body, resolved, user

@@ -1,6 +1,6 @@
 """Turn a run's messages into AG-UI events as they come. Browser calls wait for the run's end."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 from uuid import uuid4
 
@@ -8,9 +8,9 @@ import ag_ui.core as ui
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 
 from agentkit._text import to_json
+from agentkit.server._agui.snapshot import Snapshot
+from agentkit.server._agui.transcript import Transcript, reasoning_id, stand_in_id
 from agentkit.server._exposure import Exposure
-from agentkit.server._snapshot import reasoning_id, stand_in_id
-from agentkit.server._transcript import Transcript
 
 _DISCARDED = "This call was discarded. It did not run."
 
@@ -22,8 +22,7 @@ class _Reply:
 
 
 class LiveEvents:
-    def __init__(self, transcript: Transcript, exposure: Exposure, *, is_library: bool) -> None:
-        self._is_library = is_library
+    def __init__(self, transcript: Transcript, exposure: Exposure) -> None:
         self._transcript, self._exposure = transcript, exposure
         self._known = {message.id for message in transcript.stored}
         self._replies: dict[str, _Reply] = {}  # a workflow can run two models at once
@@ -39,43 +38,35 @@ class LiveEvents:
         elif isinstance(message, ToolMessage):
             yield from self._result(message)
 
-    def finish(
-        self, transcript: Transcript, shown: Sequence[Any], to_run: Collection[str]
-    ) -> Iterator[ui.BaseEvent]:
+    def finish(self, now: Transcript, snapshot: Snapshot) -> Iterator[ui.BaseEvent]:
         """Leave only the open calls looking open, and hand the page its own."""
         yield from self._close(list(self._replies))
-        still_open = {key for key, _ in transcript.open_calls} - set(transcript.with_staff)
-        results = {m.tool_call_id: m for m in shown if isinstance(m, ui.ToolMessage)}
+        still_open = {key for key, _ in now.open_calls} - set(now.with_staff)
+        results = {m.tool_call_id: m for m in snapshot.messages if isinstance(m, ui.ToolMessage)}
         for key, *_ in self._open_calls:
             if key in self._streamed_calls and key not in still_open:
-                result = results.get(key)
-                yield ui.ToolCallResultEvent(
-                    message_id=result.id if result else stand_in_id(key),
-                    tool_call_id=key,
-                    content=result.content if result else _DISCARDED,
-                    role="tool",
-                )
-        for message in shown:
-            if calls := [c for c in getattr(message, "tool_calls", None) or () if c.id in to_run]:
-                yield from self._hand_over(message.id, calls)
+                if result := results.get(key):
+                    yield _result_event(result.id, key, result.content)
+                else:
+                    yield _result_event(stand_in_id(key), key, _DISCARDED)
+        replies = [m for m in snapshot.messages if isinstance(m, ui.AssistantMessage)]
+        for reply in replies:
+            for call in (c for c in reply.tool_calls or () if c.id in snapshot.to_run):
+                yield from self._begin(reply.id)
+                yield _call_start(reply.id, call.id, call.function.name)
+                yield ui.ToolCallArgsEvent(tool_call_id=call.id, delta=call.function.arguments)
+                yield ui.ToolCallEndEvent(tool_call_id=call.id)
+        # assistant-ui keeps interrupts on the last message, and drops them unless the run began it.
+        has_place = replies and replies[-1].id in self._streamed_messages
+        if now.interrupts and now.is_library and not has_place:
+            yield from self._begin(str(uuid4()))
 
-    def place_for_interrupts(self, shown: Sequence[Any]) -> Iterator[ui.BaseEvent]:
-        """assistant-ui keeps them on the last message, and drops them unless the run began it."""
-        last = next((m.id for m in reversed(shown) if isinstance(m, ui.AssistantMessage)), None)
-        if self._is_library and last not in self._streamed_messages:
-            yield from _empty_message(str(uuid4()))
-
-    def _hand_over(self, message_id: str, calls: list[ui.ToolCall]) -> Iterator[ui.BaseEvent]:
+    def _begin(self, message_id: str) -> Iterator[ui.BaseEvent]:
+        """assistant-ui begins a message only on these events."""
         if message_id not in self._streamed_messages:
-            yield from _empty_message(message_id)
-        for call in calls:
-            yield ui.ToolCallStartEvent(
-                tool_call_id=call.id,
-                tool_call_name=call.function.name,
-                parent_message_id=message_id,
-            )
-            yield ui.ToolCallArgsEvent(tool_call_id=call.id, delta=call.function.arguments)
-            yield ui.ToolCallEndEvent(tool_call_id=call.id)
+            self._streamed_messages.add(message_id)
+            yield ui.TextMessageStartEvent(message_id=message_id, role="assistant")
+            yield ui.TextMessageEndEvent(message_id=message_id)
 
     def _close(self, message_ids: Collection[str]) -> Iterator[ui.BaseEvent]:
         for message_id in message_ids:
@@ -109,17 +100,15 @@ class LiveEvents:
     def _call(self, message_id: str, reply: _Reply, piece: Any) -> Iterator[ui.BaseEvent]:
         key, name = object() if piece.get("index") is None else piece["index"], piece["name"]
         if key not in reply.calls:
-            call_id = self._transcript.ids.claim(piece["id"], message_id, len(reply.calls))
+            call_id = self._transcript.claim_id(piece["id"], message_id, len(reply.calls))
             reply.calls[key] = call_id
             self._open_calls.append((call_id, piece["id"], name))
             if self._is_streamed(name):
                 self._streamed_calls[call_id] = name
-                if self._is_library and message_id not in self._streamed_messages:
-                    yield from _empty_message(message_id)
+                if self._transcript.is_library:
+                    yield from self._begin(message_id)
                 self._streamed_messages.add(message_id)
-                yield ui.ToolCallStartEvent(
-                    tool_call_id=call_id, tool_call_name=name, parent_message_id=message_id
-                )
+                yield _call_start(message_id, call_id, name)
                 if name in self._exposure.hidden_tools:
                     yield ui.ToolCallArgsEvent(tool_call_id=call_id, delta="{}")
         name = self._streamed_calls.get(reply.calls[key])
@@ -139,18 +128,16 @@ class LiveEvents:
         call_id, _, name = fitting[0]
         yield from self._close([k for k, r in self._replies.items() if call_id in r.calls.values()])
         if self._is_streamed(name):
-            yield ui.ToolCallResultEvent(
-                message_id=message.id or str(uuid4()),
-                tool_call_id=call_id,
-                content=self._exposure.result_of(name, message),
-                role="tool",
-            )
+            text = self._exposure.result_of(name, message)
+            yield _result_event(message.id or str(uuid4()), call_id, text)
 
 
-def _empty_message(message_id: str) -> Iterator[ui.BaseEvent]:
-    """assistant-ui begins a message only on these events."""
-    yield ui.TextMessageStartEvent(message_id=message_id, role="assistant")
-    yield ui.TextMessageEndEvent(message_id=message_id)
+def _call_start(parent: str, key: str, name: str) -> ui.BaseEvent:
+    return ui.ToolCallStartEvent(tool_call_id=key, tool_call_name=name, parent_message_id=parent)
+
+
+def _result_event(key: str, call_id: str, text: Any) -> ui.BaseEvent:
+    return ui.ToolCallResultEvent(message_id=key, tool_call_id=call_id, content=text, role="tool")
 
 
 def _think(message_id: str, reply: _Reply, thought: str) -> Iterator[ui.BaseEvent]:

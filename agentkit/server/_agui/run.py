@@ -5,16 +5,26 @@ import logging
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 import ag_ui.core as ui
 from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphDrained
 
-from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._errors import (
+    AgentKitError,
+    InvalidAnswerError,
+    NotAllowedError,
+    StaleAnswerError,
+    ThreadBusyError,
+)
 from agentkit._model_calls import is_refused_request
 from agentkit._steps import Steps, Wait
-from agentkit._text import describe
+from agentkit._text import describe, to_json
+from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl import (
     Thread,
     ThreadView,
@@ -25,21 +35,23 @@ from agentkit.hitl import (
     stream,
     summarized_messages,
 )
-from agentkit.server._additions import Additions, InterruptOpenError, read_additions
-from agentkit.server._exposure import Exposure
-from agentkit.server._intake import Intake
-from agentkit.server._live_events import LiveEvents
-from agentkit.server._receipts import Receipts
-from agentkit.server._regenerating import RewindRefusedError, message_to_redo
-from agentkit.server._report import Report, is_from_a_library
-from agentkit.server._tool_watch import ToolWatch
-from agentkit.server._transcript import Transcript
-from agentkit.server._wire import encode_event
+from agentkit.server._agui.live_events import LiveEvents
+from agentkit.server._agui.request import Additions, InterruptOpenError, Options, Receipts
+from agentkit.server._agui.snapshot import Snapshot
+from agentkit.server._agui.transcript import Transcript
+from agentkit.server._runtime import POLL_SECONDS, is_shutting_down, uvicorn_server, wait_or_cancel
 
 logger = logging.getLogger("agentkit")
 
+_NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
 _MAX_WARNINGS = 10
+
+
+class RewindRefusedError(AgentKitError):
+    pass
+
+
 _REFUSALS: dict[type, str] = {
     InvalidAnswerError: "invalid_answer",
     StaleAnswerError: "invalid_answer",
@@ -49,29 +61,32 @@ _REFUSALS: dict[type, str] = {
 }
 
 
-class Run:
+class Run(StreamingResponse):
+    """Keeps its request open on the server until the run has stopped, though the client has left.
+
+    A server that is told to stop waits for its requests, and so for an approved tool at work.
+    """
+
     def __init__(
-        self,
-        thread: Thread,
-        request: ui.RunAgentInput,
-        reviewer: str,
-        exposure: Exposure,
-        intake: Intake,
+        self, thread: Thread, request: ui.RunAgentInput, user: str, options: Options, is_async: bool
     ) -> None:
-        self._thread, self._request, self._reviewer = thread, request, reviewer
-        self._exposure, self._intake = exposure, intake
+        super().__init__(self._events(), media_type="text/event-stream", headers=_NO_BUFFERING)
+        self._thread, self._request, self._user, self._options = thread, request, user, options
         self._ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
-        self._tools: ToolWatch | None = None
-        self._task: asyncio.Task[None] | None = None
+        self._is_async, self._tools = is_async, _ToolWatch(thread.agent)
         self._loop = asyncio.get_running_loop()
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
-    async def events(self, *, is_async: bool) -> AsyncIterator[bytes]:
+    async def __call__(self, *asgi: Any, **kwargs: Any) -> None:
         self._emit(ui.RunStartedEvent(**self._ids, protocol_version=ui.PROTOCOL_VERSION))
-        if is_async:
-            self._tools = ToolWatch(self._thread.agent)
-            self._thread.agent = self._thread.agent.with_config(callbacks=[self._tools])
-        self._task = start_task(self._work(is_async))
+        task = start_task(self._work())
+        try:
+            await super().__call__(*asgi, **kwargs)
+        finally:
+            if not task.done():
+                await self._stop(task)
+
+    async def _events(self) -> AsyncIterator[bytes]:
         while True:
             try:
                 async with asyncio.timeout(_SECONDS_BETWEEN_KEEP_ALIVES):
@@ -82,18 +97,18 @@ class Run:
                 return
             yield text
 
-    def stop(self) -> asyncio.Task[None] | None:
-        """Once the response has ended, in whatever way. Returns the run if it is still going."""
-        if self._task is None or self._task.done():
-            return None
+    async def _stop(self, task: asyncio.Task[None]) -> None:
         # A reload must not turn a payment in progress into an unknown outcome.
-        if self._thread.stop_after_step() and self._tools and self._tools.allow_cancel():
-            self._task.cancel()
-        return self._task
+        if self._thread.stop_after_step() and self._is_async and self._tools.allow_cancel():
+            task.cancel()
+        while not task.done() and not is_shutting_down(uvicorn_server()):
+            await asyncio.wait([task], timeout=POLL_SECONDS)
+        await wait_or_cancel([task], self._options.shutdown_wait)
 
-    async def _work(self, is_async: bool) -> None:
+    async def _work(self) -> None:
         try:
-            if is_async:
+            if self._is_async:
+                self._thread.agent = self._thread.agent.with_config(callbacks=[self._tools])
                 ending = await acall(self._thread, self._steps(), self._show)
             else:
                 ending = await run_in_threadpool(self._work_blocking)
@@ -113,11 +128,12 @@ class Run:
         return ending
 
     def _steps(self) -> Steps[list[ui.BaseEvent]]:
-        thread = self._thread
+        thread, options = self._thread, self._options
         yield from self._begin((yield from thread.hold()))
         failure: ui.RunErrorEvent | None = None
         try:
-            added: Additions = yield Wait(partial(self._read, self._before))
+            receipts = Receipts(thread.records, self._before.view)
+            added = yield Wait(partial(Additions, self._before, receipts, self._user, options))
             for warning in added.warnings[:_MAX_WARNINGS]:
                 logger.warning("%s", warning)
                 self._emit(ui.CustomEvent(name="warning", value=warning))
@@ -127,39 +143,20 @@ class Run:
             if is_refused_request(error) and not (view.pending or view.staff_questions):
                 view = yield from thread.end(view)  # or each reload would send it again
         now = yield from self._transcript(view)
-        report: Report = yield Wait(
-            partial(Report, self._request, self._before, now, self._exposure)
-        )
-        events = [*self._live.finish(now, report.messages, report.to_run)]
-        if now.interrupts:
-            events += self._live.place_for_interrupts(report.messages)
-        events += yield Wait(lambda: list(report.snapshots()))
-        if failure and not self._asks_again(failure, now):
-            return [*events, failure]
+        snapshot = yield Wait(partial(Snapshot, self._before, now, options.exposure))
+        events = [*self._live.finish(now, snapshot), *snapshot.events]
         if failure:
+            is_mendable = failure.code in ("invalid_answer", "interrupt_open") and now.interrupts
+            if not (is_mendable and now.is_library):  # which is asked again instead
+                return [*events, failure]
             events.append(ui.CustomEvent(name="warning", value=failure.message))
         abandoned = not failure and added.abandons and not added.messages
-        outcome = ui.RunFinishedCancelledOutcome() if abandoned else report.outcome(failure)
+        outcome = ui.RunFinishedCancelledOutcome() if abandoned else snapshot.outcome(failure)
         return [*events, ui.RunFinishedEvent(**self._ids, outcome=outcome)]
 
     def _begin(self, view: ThreadView) -> Steps[None]:
         self._before = yield from self._transcript(view)
-        self._live = LiveEvents(
-            self._before, self._exposure, is_library=is_from_a_library(self._request)
-        )
-
-    def _asks_again(self, failure: ui.RunErrorEvent, now: Transcript) -> bool:
-        is_mendable = failure.code in ("invalid_answer", "interrupt_open") and bool(now.interrupts)
-        return is_mendable and is_from_a_library(self._request)
-
-    def _read(self, transcript: Transcript) -> Additions:
-        request, receipts = self._request, Receipts(self._thread.records, transcript.view)
-        may_rewind = self._intake.rewind and receipts.is_a_new_run(request.run_id)
-        if may_rewind and (again := message_to_redo(request, transcript.view)):
-            return Additions(messages=[again], rewinds=True)
-        _drop_blind_edits(request, transcript, self._exposure)
-        media = self._intake.media
-        return read_additions(request, transcript, self._reviewer, receipts.repeated, media)
+        self._live = LiveEvents(self._before, self._options.exposure)
 
     def _act(self, view: ThreadView, added: Additions) -> Steps[ThreadView]:
         thread = self._thread
@@ -207,31 +204,64 @@ class Run:
             code, text = "run_refused", "The model's service refused this turn. Say something else."
         elif getattr(error, "is_retryable", True) is False:
             text = "The model cannot be used until its set-up is mended."
-        return ui.RunErrorEvent(
-            code=code, message=describe(error) if self._exposure.errors else text
-        )
+        message = describe(error) if self._options.exposure.errors else text
+        return ui.RunErrorEvent(code=code, message=message)
 
     def _transcript(self, view: ThreadView) -> Steps[Transcript]:
         summarized = yield from summarized_messages(self._thread, view)
-        return Transcript(view, summarized, [t["name"] for t in self._thread.client_tools or ()])
+        return Transcript(view, summarized, self._request)
 
     def _show(self, message: BaseMessage) -> None:
         self._emit(*self._live.of(message))
 
     def _emit(self, *events: ui.BaseEvent) -> None:
         for event in events:
-            self._loop.call_soon_threadsafe(self._outbox.put_nowait, encode_event(event))
-
-
-def _drop_blind_edits(request: ui.RunAgentInput, thread: Transcript, exposure: Exposure) -> None:
-    """A page may send back the arguments that it was shown, and a hidden tool's were blank."""
-    hidden = {q.id for q in thread.interrupts if q.call.name in exposure.hidden_tools}
-    for entry in request.resume or ():
-        payload = entry.payload if entry.interrupt_id in hidden else None
-        if isinstance(payload, dict) and payload.get("editedArgs") == {}:
-            del payload["editedArgs"]
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, _encode(event))
 
 
 def _failed_beside_a_question(view: ThreadView) -> bool:
     """A RUN_ERROR cannot list what is pending, so the next try waits for the answer's run."""
     return bool(view.pending) and any(task.error is not None for task in view.top.open_tasks)
+
+
+def _encode(event: ui.BaseEvent) -> bytes:
+    """As AG-UI's encoder does, but never as text, which one emoji makes four times the size."""
+    try:
+        data = event.__pydantic_serializer__.to_json(event, by_alias=True)
+    except ValueError:  # half an emoji
+        data = to_json(event.model_dump(by_alias=True)).encode(errors="replace")
+    return b"data: %b\n\n" % data
+
+
+class _ToolWatch(BaseCallbackHandler):
+    """Knows whether cancelling a run would really stop its tools.
+
+    A sync tool's thread outlives a cancelled run, and the next run would start it again.
+    """
+
+    raise_error = True
+    run_inline = True
+
+    def __init__(self, agent: Graph) -> None:
+        # Of a sub-agent's tools, or ones that arrive at run time, nothing is known.
+        tools = backend_tools(agent).items()
+        self._cancellable = {name for name, tool in tools if getattr(tool, "coroutine", None)}
+        self._on_threads: set[UUID] = set()
+        self._cancelled = False
+
+    def allow_cancel(self) -> bool:
+        """True if no tool is on a thread. From then on, none will start."""
+        self._cancelled = not self._on_threads
+        return self._cancelled
+
+    def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **kwargs: Any) -> None:
+        if self._cancelled:  # the cancellation takes a few turns of the loop to get here
+            raise asyncio.CancelledError
+        if serialized.get("name") not in self._cancellable:
+            self._on_threads.add(run_id)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        self._on_threads.discard(run_id)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        self._on_threads.discard(run_id)

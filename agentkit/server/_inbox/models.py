@@ -6,11 +6,15 @@ from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from fastapi import HTTPException
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from agentkit._text import shorten
 from agentkit._upstream import default_description, without_the_call
-from agentkit.hitl import Answer, Case, Place, Reviewer
+from agentkit.hitl import Answer, Case, Place, Reviewer, ThreadView, users_messages
+from agentkit.server._exposure import MEDIA_BLOCKS, Exposure, stored_messages
 
+_MAX_CHARACTERS = 2_000  # of each message that a reviewer is shown
 _STOCK_DESCRIPTION = without_the_call(default_description("tool", {}), "tool")
 
 
@@ -167,3 +171,31 @@ def place_of(cursor: str | None) -> Place | None:
         with suppress(ValueError):
             return datetime.fromisoformat(parts[1]), parts[2]
     raise HTTPException(422, "`after` must be the `cursor` of the previous page's last item.")
+
+
+def messages_before(case: Case, view: ThreadView) -> list[InboxMessage]:
+    """No tool's result, and nothing said since: a role covers the call, not the whole thread."""
+    return [
+        InboxMessage(role="assistant" if is_ai else "user", text=shorten(text, _MAX_CHARACTERS))
+        for message in _up_to_the_call(case, stored_messages(view))
+        if ((is_ai := isinstance(message, AIMessage)) or users_messages([message]))
+        and (text := _attachments(message) + Exposure().text_of(message)).strip()
+    ]
+
+
+def _attachments(message: BaseMessage) -> str:
+    kinds = (block["type"] for block in message.content_blocks)
+    return "".join(f"[{kind}] " for kind in kinds if kind in MEDIA_BLOCKS)
+
+
+def _up_to_the_call(case: Case, messages: list[BaseMessage]) -> list[BaseMessage]:
+    start = next((i for i, m in enumerate(messages) if m.id == case.turn), None)
+    if start is None:  # rewound, or summarized away
+        return []
+    for end, message in enumerate(messages[start + 1 :], start + 2):
+        if isinstance(message, HumanMessage):
+            break
+        calls = message.tool_calls if isinstance(message, AIMessage) else []
+        if any(call["id"] == case.question.get("tool_call_id") for call in calls):
+            return messages[:end]
+    return messages[: start + 1]  # the call was a sub-agent's, whose messages are not here

@@ -1,0 +1,1 @@
+"""The AG-UI route. Start at `router`, then `run`."""

@@ -1,0 +1,109 @@
+"""Open questions as AG-UI interrupts, and the payloads that answer them."""
+
+from typing import Any
+
+import ag_ui.core as ui
+
+from agentkit._errors import InvalidAnswerError
+from agentkit._json_schema import mismatches
+from agentkit._text import plain
+from agentkit.hitl import Answer, Question, arguments_schema
+from agentkit.server._agui.transcript import Transcript
+from agentkit.server._exposure import Exposure
+
+
+def interrupt_of(question: Question, transcript: Transcript, exposure: Exposure) -> ui.Interrupt:
+    call, schema = question.call, question.interrupt.response_schema
+    if call.kind == "interrupt":
+        return ui.Interrupt(
+            id=call.id,
+            reason="input_required",
+            message=call.value if isinstance(call.value, str) else None,
+            response_schema=schema if isinstance(schema, dict) else _batched_schema(call.value),
+            metadata={"value": exposure.masked(plain(call.value))},
+        )
+    details = {"name": call.name, "args": plain(call.args)}
+    if call.kind == "client_tool":
+        return ui.Interrupt(id=call.id, reason="client_tool", metadata=details)
+    is_hidden = call.name in exposure.hidden_tools
+    allowed = [each for each in call.allowed_decisions if not (is_hidden and each == "edit")]
+    # The page has not been sent a browser call yet, and CopilotKit answers any that is named.
+    is_sent = call.name not in transcript.browser_tools
+    return ui.Interrupt(
+        id=call.id,
+        reason="tool_call",
+        message=None if is_hidden else call.description,
+        tool_call_id=transcript.call_id_of.get(call.id) if is_sent else None,
+        response_schema=_decision_schema(allowed, can_remember=call.can_remember),
+        expires_at=call.expires_at.isoformat() if call.expires_at else None,
+        metadata={**exposure.masked(details), "allowedDecisions": allowed}
+        | ({"canRemember": True} if call.can_remember else {})
+        | ({"argsSchema": form} if not is_hidden and (form := arguments_schema(schema)) else {}),
+    )
+
+
+def _decision_schema(allowed: list[str], *, can_remember: bool) -> dict[str, Any]:
+    fields = [
+        ("approved", "boolean", True),
+        ("editedArgs", "object", "edit" in allowed),
+        ("reason", "string", "reject" in allowed),
+        ("response", "string", "respond" in allowed),
+        ("remember", "boolean", can_remember),
+    ]
+    properties = {name: {"type": kind} for name, kind, is_offered in fields if is_offered}
+    return {"type": "object", "properties": properties, "required": ["approved"]}
+
+
+def answer_to(question: Question, payload: Any, reviewer: str, exposure: Exposure) -> Answer:
+    call = question.call
+    if (schema := _batched_schema(call.value)) and (problems := mismatches(schema, payload)):
+        raise InvalidAnswerError(
+            'A batched approval takes {"decisions": [{"type": "approve"}, ...]}, with one decision '
+            f"for each action: {'; '.join(problems)}."
+        )
+    if call.kind != "approval":
+        return call.answer(payload) if call.kind == "interrupt" else call.result(payload)
+    if not isinstance(payload, dict) or not isinstance(payload.get("approved"), bool):
+        raise InvalidAnswerError(
+            f'The payload for {call.name!r} must hold "approved": true or "approved": false.'
+        )
+    if not payload["approved"]:
+        if payload.get("response") is not None:
+            return call.respond(payload["response"], by=reviewer)
+        return call.reject(payload.get("reason"), by=reviewer)
+    edited = payload.get("editedArgs")
+    if edited == {} and call.name in exposure.hidden_tools:  # the blank that the page was shown
+        edited = None
+    # A page may send back the call as it was streamed, without the tool's defaults.
+    proposed = question.interrupt.value.get("given_args", call.args)
+    is_same = edited in (call.args, proposed) and call.args | edited == call.args
+    if edited is None or (is_same and "approve" in call.allowed_decisions):
+        return call.approve(by=reviewer, remember=payload.get("remember") is True)
+    return call.edit(edited, by=reviewer)
+
+
+def _batched_schema(question: Any) -> dict[str, Any] | None:
+    """The answers that LangChain's batched approval can use. Any other fails on every replay."""
+    match question:
+        case {"action_requests": list(), "review_configs": list(reviews)}:
+            each = [_batched_decision(r["action_name"], r["allowed_decisions"]) for r in reviews]
+            count = {"minItems": len(each), "maxItems": len(each)}
+            return _object(decisions={"type": "array", "prefixItems": each, **count})
+    return None
+
+
+def _batched_decision(tool_name: str, allowed: list[str]) -> dict[str, Any]:
+    action = _object(name={"const": tool_name}, args={"type": "object"})
+    needs = {"edit": "edited_action", "respond": "message"}
+    return {
+        **_object(type={"enum": list(allowed)}, message={"type": "string"}, edited_action=action),
+        "required": ["type"],
+        "allOf": [
+            {"if": _object(type={"const": decision}), "then": {"required": [key]}}
+            for decision, key in needs.items()
+        ],
+    }
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(properties)}

@@ -1,0 +1,217 @@
+"""Read a run request, and pick out what it adds to the stored thread. The rest is ignored."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import ag_ui.core as ui
+from fastapi import HTTPException
+from langchain_core.messages import AIMessage, HumanMessage
+
+from agentkit._errors import AgentConfigError, AgentKitError, InvalidAnswerError
+from agentkit._text import shorten
+from agentkit._upstream import Graph
+from agentkit.hitl import (
+    Answer,
+    Records,
+    ThreadView,
+    checked_client_tools,
+    users_messages,
+)
+from agentkit.middlewares.client_tool import Definition
+from agentkit.server._agui.attachments import large_attachments, text_in, users_message
+from agentkit.server._agui.interrupts import answer_to
+from agentkit.server._agui.transcript import HANDOVER, Transcript
+from agentkit.server._exposure import Exposure
+from agentkit.server._http import load_json, validated
+
+MAX_MESSAGES = 10_000
+MAX_PARTS = 20_000
+MAX_ID_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the application gave `agui_router`, once checked."""
+
+    exposure: Exposure
+    accept_media: Collection[str]
+    allow_rewind: bool
+    shutdown_wait: float
+
+
+class InterruptOpenError(AgentKitError):
+    pass
+
+
+def parse(body: bytes, agent: Graph) -> tuple[ui.RunAgentInput, list[Definition]]:
+    """Refuses quickly what is malformed or too large."""
+    given = load_json(body)
+    _check_counts(given)
+    run = validated(ui.RunAgentInput, given, "Invalid RunAgentInput: ")
+    check_ids("threadId", run.thread_id)
+    check_ids("runId", run.run_id)
+    check_ids("A user message's id", *(m.id for m in run.messages if isinstance(m, ui.UserMessage)))
+    try:
+        return run, checked_client_tools(agent, [dict(tool) for tool in run.tools or ()])
+    except AgentConfigError as error:
+        raise HTTPException(422, str(error)) from None
+
+
+def _check_counts(given: Any) -> None:
+    """Each of these becomes a model, or several errors, in one call that holds the GIL."""
+    messages = _listed(given, "messages")
+    if max(len(messages), len(_listed(given, "resume"))) > MAX_MESSAGES:
+        raise HTTPException(413, f"The limit is {MAX_MESSAGES:,} messages or resume entries.")
+    parts = [_listed(m, key) for m in messages for key in ("content", "toolCalls", "tool_calls")]
+    if sum(map(len, [*parts, _listed(given, "context"), _listed(given, "tools")])) > MAX_PARTS:
+        raise HTTPException(
+            413,
+            f"The limit is {MAX_PARTS:,} content parts, tool calls, tools and context entries "
+            "together. The history may be left out.",
+        )
+
+
+def _listed(holder: Any, key: str) -> list[Any]:
+    found = holder.get(key) if isinstance(holder, dict) else None
+    return found if isinstance(found, list) else []
+
+
+def check_ids(name: str, *ids: str) -> None:
+    if not all(0 < len(each) <= MAX_ID_CHARACTERS and each.isprintable() for each in ids):
+        raise HTTPException(422, f"{name} must be 1 to {MAX_ID_CHARACTERS} printable characters.")
+
+
+class Receipts:
+    """Which of a client's messages have started a turn, even once they are summarized away.
+
+    Written before the turn, which may summarize its own message and then die. Each has a second
+    row that names the checkpoint it was written at. While the thread is still there the message
+    was never stored, and so is still new.
+    """
+
+    def __init__(self, records: Records, view: ThreadView) -> None:
+        self._records = records
+        self._checkpoint = view.top.snapshot.config["configurable"].get("checkpoint_id", "")
+
+    def write(self, message_ids: Collection[str]) -> None:
+        keys = self._keys(message_ids)
+        self._records.receive(keys - self._records.received(keys))
+
+    def repeated(self, message_ids: Collection[str]) -> set[str]:
+        found = self._records.received(self._keys(message_ids))
+        started = {key for key in message_ids if key in found and self._here(key) not in found}
+        return started | self._records.deleted(message_ids)
+
+    def is_a_new_run(self, run_id: str) -> bool:
+        key = f"\t{run_id}"
+        if is_new := not self._records.received([key]):
+            self._records.receive([key])
+        return is_new
+
+    def _keys(self, message_ids: Collection[str]) -> set[str]:
+        return {*message_ids, *map(self._here, message_ids)}
+
+    def _here(self, message_id: str) -> str:
+        return f"{message_id}\t{self._checkpoint}"  # no id holds a tab
+
+
+class Additions:
+    """What is new in a request. Reading it may block, for the receipts."""
+
+    def __init__(
+        self, transcript: Transcript, receipts: Receipts, reviewer: str, options: Options
+    ) -> None:
+        self._run, self._transcript, self._options = transcript.request, transcript, options
+        self.messages: list[HumanMessage] = []
+        self.answers: list[Answer] = []
+        self.warnings: list[str] = []
+        self.abandons = self.rewinds = False
+        may_rewind = options.allow_rewind and receipts.is_a_new_run(self._run.run_id)
+        if may_rewind and (again := _message_to_redo(self._run, transcript.view)):
+            self.messages, self.rewinds = [again], True
+            return
+        uncovered = self._read_resume(reviewer)
+        self._read_results()
+        self._read_messages(receipts)
+        if uncovered and self.messages:
+            raise InterruptOpenError(
+                f"Interrupt {uncovered[0]} is still open. Resolve or cancel it in `resume`, then "
+                "send the message again; a request with no new message lists what is open."
+            )
+        # Abandoning ends the whole turn, which must not take an unanswered interrupt with it.
+        self.abandons = self.abandons and not uncovered
+
+    def _read_resume(self, reviewer: str) -> list[str]:
+        """Returns the open interrupts that have no entry."""
+        asked = {question.id: question for question in self._transcript.interrupts}
+        statuses: dict[str, str] = {}
+        for entry in self._run.resume or ():
+            question = asked.get(entry.interrupt_id)
+            if question and statuses.setdefault(question.id, entry.status) != entry.status:
+                raise InvalidAnswerError(f"Interrupt {question.id} is both resolved and cancelled.")
+            if question and entry.status == "cancelled":
+                self.abandons = True
+            elif question and not question.is_expired:
+                exposure = self._options.exposure
+                self.answers.append(answer_to(question, entry.payload, reviewer, exposure))
+            else:
+                name = shorten(repr(entry.interrupt_id), 80)
+                self.warnings.append(f"Interrupt {name} is not open, so its answer was skipped.")
+        return [q.id for q in asked.values() if q.id not in statuses and not q.is_expired]
+
+    def _read_results(self) -> None:
+        waiting = dict(self._transcript.browser_calls)
+        replies = {m.id for m in self._transcript.stored if isinstance(m, AIMessage)}
+        # An old request may answer an earlier call that had the same id, since summarized away.
+        forgotten: set[str] = set()
+        message: Any
+        for message in self._run.messages:
+            if isinstance(message, ui.AssistantMessage):
+                ids = {call.id for call in message.tool_calls or ()}
+                if message.id.partition(HANDOVER)[0] in replies:
+                    forgotten -= ids
+                else:
+                    forgotten |= ids
+            is_result = isinstance(message, ui.ToolMessage) and message.tool_call_id in waiting
+            if is_result and message.tool_call_id not in forgotten:
+                self._warn_of_media(message)
+                call = waiting.pop(message.tool_call_id).call
+                answer = call.result if message.error is None else call.error
+                self.answers.append(answer(message.error or text_in(message)))
+
+    def _read_messages(self, receipts: Receipts) -> None:
+        sent, known = self._run.messages, {message.id for message in self._transcript.stored}
+        start = max((n + 1 for n, message in enumerate(sent) if message.id in known), default=0)
+        unknown = {m.id: m for m in sent[start:] if isinstance(m, ui.UserMessage)}
+        repeated = receipts.repeated(unknown.keys()) if unknown else set()
+        for message in (m for m in unknown.values() if m.id not in repeated):
+            if not self._options.accept_media:
+                self._warn_of_media(message)
+            if said := users_message(message, self._options.accept_media):
+                self.messages.append(said)
+
+    def _warn_of_media(self, message: ui.UserMessage | ui.ToolMessage) -> None:
+        parts = () if isinstance(message.content, str) else message.content
+        if dropped := sorted({part.type for part in parts} - {"text"}):
+            self.warnings.append(f"Only text is passed on; dropped: {', '.join(dropped)}.")
+
+
+def _message_to_redo(run: ui.RunAgentInput, view: ThreadView) -> HumanMessage | None:
+    """The message to send again, if the history says that the user regenerated or edited it."""
+    sent = run.messages[-1] if run.messages else None
+    if run.resume or not isinstance(sent, ui.UserMessage):
+        return None
+    said = users_messages(view.top.messages)
+    place = next((n for n, message in enumerate(said) if message.id == sent.id), None)
+    # A client that sends no history may only be trying again.
+    if place is None or (place and all(m.id != said[place - 1].id for m in run.messages)):
+        return None
+    stored = said[place]
+    text = text_in(sent).removesuffix(large_attachments(stored))
+    if not text.strip() or text == stored.text:
+        return stored if stored is said[-1] else None  # or else it is a stale tab's
+    if isinstance(stored.content, str):
+        return HumanMessage(text, id=stored.id)
+    attached = [b for b in stored.content if isinstance(b, dict) and "text" not in b]
+    return HumanMessage([{"type": "text", "text": text}, *attached], id=stored.id)

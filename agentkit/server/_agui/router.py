@@ -1,0 +1,179 @@
+"""The AG-UI route, and beside it what a user's thread has with staff."""
+
+import logging
+from collections.abc import Callable, Collection
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from agentkit._errors import AgentConfigError, ThreadBusyError
+from agentkit._ledger import Ledger, index_in
+from agentkit._options import require, seconds
+from agentkit._state import has_any_approval
+from agentkit._text import shorten
+from agentkit._upstream import Graph, backend_tools, with_subgraphs
+from agentkit.hitl import Case, Cases, Thread, acall, call, checked_saver, checked_thread_id
+from agentkit.server._agui.request import Options, check_ids, parse
+from agentkit.server._agui.run import Run
+from agentkit.server._exposure import Exposure
+from agentkit.server._http import Identify, call_with, identity_of, read_body
+from agentkit.server._runtime import AsyncCheck
+
+logger = logging.getLogger("agentkit")
+
+MAX_CONTEXT_CHARACTERS = 20_000
+# Each shows that the agent has one of the pack's layers around its model calls.
+_LAYER_KEYS = ("client_tools", "pii_salt", "run_tokens")
+
+
+def agui_router(
+    agent: Graph,
+    *,
+    identify: Identify,
+    path: str = "/agent",
+    ledger: Ledger | None = None,
+    context: Callable[[Request], Any] | None = None,
+    expose_state: Collection[str] = (),
+    expose_errors: bool = False,
+    accept_media: Collection[str] = (),
+    accept_context: bool = False,
+    allow_rewind: bool = False,
+    expose_reasoning: bool = False,
+    hide_tools: Collection[str] = (),
+    shutdown_wait: float | timedelta = 25,
+) -> APIRouter:
+    """A router that serves the agent's threads to AG-UI 1.0 clients at `POST path`.
+
+    Args:
+        agent: A compiled graph with a checkpointer, sync or async.
+        identify: Returns who is calling, or `None` for a 401. The identity scopes thread ids, is
+            the thread's `user`, and names the reviewer in the audit.
+            It may be async, and may raise `HTTPException`.
+        ledger: Needed with a durable checkpointer or several workers. It adds `GET path/reviews`
+            and `POST path/reviews/withdraw`, for what a thread has with staff.
+        context: Returns the runtime context for a request. It may be async.
+        expose_state: State keys to send to the client, such as `["audit"]`.
+        expose_errors: Send the client the text of exceptions.
+        accept_media: The types of attachment that reach the model, such as `["image/*"]`.
+        accept_context: Show the model the page's `context` for the run, as data from the user.
+        allow_rewind: Let the user regenerate a reply and edit a message.
+        expose_reasoning: Send the client the model's reasoning.
+        hide_tools: Names of backend tools whose arguments and results the client is not sent.
+        shutdown_wait: How long, after SIGTERM, to wait for a tool whose client has left: a
+            `timedelta` or seconds.
+
+    Example:
+        ```python
+        app = FastAPI()
+        app.include_router(agui_router(agent, identify=lambda request: request.session.get("user")))
+        ```
+    """
+    saver = checked_saver(agent, ledger)
+    if not callable(identify) or not (context is None or callable(context)):
+        raise AgentConfigError(
+            "agui_router's identify and context must be functions of the request."
+        )
+    if unknown := [key for key in expose_state if key not in agent.channels]:
+        raise AgentConfigError(
+            f"expose_state takes a list of the agent's state keys, not {unknown}."
+        )
+    if accept_context and not any(map(_shows_context, with_subgraphs(agent))):
+        raise AgentConfigError(
+            "accept_context needs middleware to show the context to the model. Add "
+            "ClientToolMiddleware() to the agent."
+        )
+    hidden = _hidden_tools(agent, hide_tools)
+    exposure = Exposure(tuple(expose_state), expose_errors, expose_reasoning, hidden)
+    patience = seconds(shutdown_wait, "agui_router's shutdown_wait")
+    options = Options(exposure, _media_types(accept_media), allow_rewind, patience)
+    router, is_async = APIRouter(), AsyncCheck(saver)
+
+    async def open_thread(request: Request, identity: str, name: str) -> Thread:
+        given = await call_with(context, request) if context else None
+        return Thread(agent, _stored_id(identity, name), ledger, given, identity)
+
+    @router.post(path)
+    async def run_agent(request: Request) -> StreamingResponse:
+        body = await read_body(request)
+        identity = await identity_of(identify, request)
+        run, client_tools = await run_in_threadpool(parse, body, agent)
+        thread = await open_thread(request, identity, run.thread_id)
+        thread.client_tools = client_tools
+        if accept_context and run.context:
+            text = "\n".join(f"{entry.description}: {entry.value}" for entry in run.context)
+            thread.page_context = shorten(text, MAX_CONTEXT_CHARACTERS)
+        return Run(thread, run, identity, options, is_async=await is_async())
+
+    if not ledger:
+        return router
+    cases = Cases(index_in(ledger, agent.get_name()), saver.serde)
+
+    @router.get(f"{path.rstrip('/')}/reviews")
+    async def list_reviews(request: Request, response: Response, threadId: str) -> dict[str, Any]:
+        """What the caller's thread has with staff. `version` changes with each outcome."""
+        check_ids("threadId", threadId)
+        stored_id = _stored_id(await identity_of(identify, request), threadId)
+        live, version = await run_in_threadpool(cases.of_thread, stored_id)
+        response.headers["Cache-Control"] = "no-store"
+        # A review whose outcome is unknown has a second case, which speaks for it.
+        shown = [_shown(case) for case in live if case.outcome is None]
+        return {"reviews": shown, "version": version}
+
+    @router.post(f"{path.rstrip('/')}/reviews/withdraw")
+    async def withdraw(request: Request, response: Response, threadId: str) -> dict[str, Any]:
+        """Withdraw the thread's open reviews, and cancel its open questions with them."""
+        await read_body(request)
+        reviews = (await list_reviews(request, response, threadId))["reviews"]
+        # A button that staff have overtaken must not cancel what the thread has gone on to.
+        if any(review["status"] == "open" for review in reviews):
+            thread = await open_thread(request, await identity_of(identify, request), threadId)
+            drive = acall if await is_async() else partial(run_in_threadpool, call)
+            try:
+                await drive(thread, thread.cancel())
+            except ThreadBusyError:
+                raise HTTPException(409, "This thread is busy. Try again.") from None
+        return await list_reviews(request, response, threadId)
+
+    return router
+
+
+def _shown(case: Case) -> dict[str, Any]:
+    """Nothing that staff have written or edited, and none of their names."""
+    review = case.shown() if case.kind == "review" else None
+    return {
+        "id": case.id,
+        "name": case.name,
+        "toolCallId": review.tool_call_id if review else None,
+        "status": ("open" if review else "unknown") if case.is_open else "decided",
+        "waitingFor": review.waiting_for if review else (),
+        "expiresAt": case.expires_at,
+    }
+
+
+def _stored_id(identity: str, name: str) -> str:
+    scope = identity.replace("%", "%25").replace("/", "%2F")
+    return checked_thread_id(f"{scope}/{name}")
+
+
+def _shows_context(graph: Graph) -> bool:
+    return has_any_approval(graph) or any(key in graph.channels for key in _LAYER_KEYS)
+
+
+def _media_types(patterns: Any) -> tuple[str, ...]:
+    is_list = isinstance(patterns, Collection) and not isinstance(patterns, str)
+    are_types = is_list and all(isinstance(each, str) and "/" in each for each in patterns)
+    require(are_types, "agui_router's accept_media", 'a list of media types, such as ["image/*"]')
+    return tuple(each.lower() for each in patterns)
+
+
+def _hidden_tools(agent: Graph, names: Collection[str]) -> frozenset[str]:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise AgentConfigError('hide_tools takes a list of tool names, such as ["lookup"].')
+    # Not an error: a sub-agent's tools, and those added at run time, cannot be seen from here.
+    if (known := backend_tools(agent)) and (unknown := sorted(set(names) - known.keys())):
+        logger.warning("hide_tools names %s, which the agent's own tools do not include.", unknown)
+    return frozenset(names)

@@ -1,0 +1,90 @@
+"""Read a request to either router: who sent it, and its JSON."""
+
+import inspect
+import json
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+from fastapi import HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+
+from agentkit._errors import AgentConfigError
+from agentkit._text import explain, shorten
+
+MAX_BODY_BYTES = 8 * 1024 * 1024
+MAX_VALUES = 500_000
+_SURROGATES = re.compile(rb"\\u[dD](?:[89abAB]\w\w\\u[dD][c-fC-F]\w\w|([89a-fA-F][0-9a-fA-F]{2}))")
+
+Identify = Callable[[Request], str | Awaitable[str | None] | None]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+async def identity_of(identify: Identify, request: Request) -> str:
+    identity = await call_with(identify, request)
+    if identity is None or identity == "":
+        raise HTTPException(401, "Sign in first.")
+    if not isinstance(identity, str):
+        raise AgentConfigError(f"identify must return text or None, not {type(identity)}.")
+    return identity
+
+
+async def call_with(function: Callable[[Request], Any], request: Request) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(request)
+    result = await run_in_threadpool(function, request)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    # Another site's page can post text or a form with the user's cookies, but not JSON.
+    media_type = request.headers.get("content-type", "").partition(";")[0]
+    if media_type.strip().lower() != "application/json":
+        raise HTTPException(415, "Send the request as Content-Type: application/json.")
+    too_large = HTTPException(413, f"The request is over the limit of {limit:,} bytes.")
+    stated = request.headers.get("content-length", "")
+    if stated.isdecimal() and float(stated) > limit:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > limit:
+            raise too_large
+    return bytes(body)
+
+
+def load_json(body: bytes) -> Any:
+    """Half an emoji, from a string that was cut, becomes "?" and fails nothing."""
+    try:
+        body = body.decode(json.detect_encoding(body), "surrogatepass").encode(errors="replace")
+        # Every quote and backslash that is left has its plain meaning, at its old position.
+        masked = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        if _has_too_many_values(masked):
+            raise HTTPException(413, f"The limit is {MAX_VALUES:,} keys and values.")
+        mended = bytearray(body)
+        for found in _SURROGATES.finditer(masked):
+            if found[1]:
+                mended[found.start() : found.end()] = rb"\u003f"
+        return from_json(mended)
+    except ValueError as error:
+        raise HTTPException(400, f"The request is not valid JSON: {error}.") from None
+
+
+def _has_too_many_values(masked: bytes) -> bool:
+    """Counted unparsed, since three bytes of JSON can take a hundred in Python."""
+    count = quotes = 0
+    for start in range(0, len(masked), 65_536):  # in pieces, to split little at a time
+        pieces = masked[start : start + 65_536].split(b'"')
+        outside_text = b"".join(pieces[quotes % 2 :: 2])
+        count += sum(map(outside_text.count, (b",", b":", b"[", b"{")))
+        quotes += len(pieces) - 1
+    return count > MAX_VALUES
+
+
+def validated(model: type[Model], given: Any, prefix: str = "") -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise HTTPException(422, prefix + shorten(explain(error).removeprefix(": "), 500)) from None

@@ -1,0 +1,280 @@
+"""The reviewer's page and its JSON API."""
+
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.routing import APIRoute
+from pydantic import AfterValidator, BaseModel
+
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError
+from agentkit._options import require, seconds
+from agentkit._steps import arun
+from agentkit._text import MAX_ANSWER_BYTES, explain
+from agentkit.hitl import MAX_NAME, MAX_PAGE, Case, Inbox, Reviewer, desk_of
+from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
+from agentkit.server._inbox import models as api
+from agentkit.server._inbox.worker import Worker
+
+logger = logging.getLogger("agentkit")
+
+_PAGE = Path(__file__).parents[1] / "page"
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "X-Frame-Options": "DENY",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_REFUSALS = {
+    401: "`identify` returned nobody.",
+    403: "The caller has no role or may not do this, or another site sent the request.",
+    422: "The request does not fit. Nothing was changed.",
+}
+_MISSING = {404: "There is no such thing, or the caller may not see it."}
+_POSTED = _MISSING | {
+    409: "Someone else got there first.",
+    413: "The body is over 1 MiB.",
+    415: "The body is not sent as JSON.",
+}
+
+
+def _in_utc(time: datetime) -> datetime:
+    if not 1970 < time.year < 9999:
+        raise ValueError("the year must be from 1971 to 9998")
+    return time.astimezone(UTC)
+
+
+After = Annotated[
+    str | None, Query(max_length=200, description="The last `cursor` of the previous page.")
+]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Name = Annotated[str | None, Query(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f]+$")]
+Time = Annotated[datetime, AfterValidator(_in_utc)] | None
+
+
+def inbox_router(
+    inbox: Inbox,
+    *,
+    identify: Identify,
+    path: str = "/inbox",
+    sweep_every: float | timedelta | None = None,
+    shutdown_wait: float | timedelta = 25,
+) -> APIRouter:
+    """A router that serves reviewers a page at `GET path`, and a JSON API under it.
+
+    Args:
+        inbox: Its `roles` say who gets in, and what each person sees.
+        identify: Returns who is calling, or `None` for a 401. It may be async, and may raise
+            `HTTPException`, to redirect to a login for one.
+        sweep_every: Call `inbox.sweep()` this long after the last one ended, for as long as the
+            app lives: a `timedelta` or seconds.
+        shutdown_wait: How long a sweep or a decision in progress gets to end at shutdown.
+
+    Example:
+        ```python
+        app.include_router(inbox_router(inbox, identify=signed_in_user, sweep_every=5))
+        ```
+    """
+    require(isinstance(inbox, Inbox), "inbox_router's inbox", "an Inbox")
+    require(callable(identify), "inbox_router's identify", "a function of the request")
+    require(isinstance(path, str) and path[:1] == "/", "inbox_router's path", 'like "/inbox"')
+    every = None if sweep_every is None else seconds(sweep_every, "inbox_router's sweep_every")
+    require(every != 0, "inbox_router's sweep_every", "more than zero, or None")
+    desk, path = desk_of(inbox), path.rstrip("/")
+    worker = Worker(desk, every, seconds(shutdown_wait, "inbox_router's shutdown_wait"))
+    router = APIRouter(route_class=_Route, lifespan=worker.lifespan, tags=["inbox"])
+
+    async def admit(request: Request) -> Reviewer:
+        if every:
+            worker.start()
+        name = await identity_of(identify, request)
+        if not (roles := await arun(desk.roles_of(name))):
+            raise NotAllowedError(f"{name!r} holds no role, so has no inbox.")
+        return Reviewer(desk, name, roles)
+
+    @router.get(path or "/", response_class=HTMLResponse)
+    async def inbox_page(request: Request) -> Response:
+        """The reviewer's page. `?review=` and a `review_id` puts that review first."""
+        # The page holds no data, and tells a person who is turned away why, in their language.
+        try:
+            await admit(request)
+        except NotAllowedError:
+            return _page(request, 403)
+        except HTTPException as error:
+            if error.status_code != 401 or error.headers:
+                raise
+            return _page(request, 401)
+        return _page(request, 200)
+
+    router.get(f"{path}/page/{{name}}", include_in_schema=False)(_page_file)
+    router.include_router(_api_router(admit, worker), prefix=path)
+    worker.start_if_in_a_lifespan()
+    return router
+
+
+def _api_router(admit: Callable[[Request], Awaitable[Reviewer]], worker: Worker) -> APIRouter:
+    """The docstrings of its endpoints go into OpenAPI."""
+    guards = [Depends(_refuse_other_sites)]
+    router = APIRouter(route_class=_Route, dependencies=guards, responses=_described(_REFUSALS))
+    caller: Any = Depends(admit)
+
+    @router.get("/me")
+    def get_caller(me: Reviewer = caller) -> api.InboxCaller:
+        """Who is calling, and the roles that they hold."""
+        return api.InboxCaller(name=me.name, roles=sorted(me.roles))
+
+    @router.get("/pending")
+    def list_pending(
+        after: After = None, limit: Limit = 100, me: Reviewer = caller
+    ) -> list[api.InboxReview]:
+        """The open reviews in which the caller can fill a seat, oldest first."""
+        return [api.InboxReview.of(case, me) for case in me.pending(api.place_of(after), limit)]
+
+    @router.get("/reviews/{review_id}", responses=_described(_MISSING))
+    async def get_review(
+        review_id: str, messages: Annotated[int, Query(ge=0, le=20)] = 6, me: Reviewer = caller
+    ) -> api.InboxReviewInFull:
+        """One review, open or closed, with that many of the messages that led to it."""
+        case, said = await _find(me, "review", review_id), None
+        try:
+            view = await worker.do(lambda _: me.thread_of(case)) if messages else None
+            said = api.messages_before(case, view)[-messages:] if view else []
+        except Exception:  # it can still be rejected
+            logger.exception("Thread %r could not be read for its reviewer.", case.thread_id)
+        return api.InboxReviewInFull.of(case, me, messages=said)
+
+    @router.post("/reviews/{review_id}/decide", **_takes(api.InboxDecision))
+    async def decide_review(
+        review_id: str, request: Request, me: Reviewer = caller
+    ) -> api.InboxReview:
+        """Store the caller's decision. The one that closes the review returns after its run."""
+        decision = await _read_as(api.InboxDecision, request)
+        case = await _find(me, "review", review_id)
+        if decision.id != case.card:
+            raise StaleAnswerError("This review has been edited since. Read it again.")
+        await worker.do(lambda desk: desk.decide(decision.answer(case.name, me.name)))
+        latest = await run_in_threadpool(me.desk.cases.get, case.thread_id, case.id)
+        return api.InboxReview.of(latest or case, me)
+
+    @router.get("/unknown")
+    def list_unknown(
+        after: After = None, limit: Limit = 100, me: Reviewer = caller
+    ) -> list[api.InboxUnknownCall]:
+        """The approved calls whose outcome is unknown and the caller's to find, oldest first."""
+        return list(map(api.InboxUnknownCall.of, me.unknown(api.place_of(after), limit)))
+
+    @router.post("/unknown/{id}/resolve", status_code=204, **_takes(api.InboxResolution))
+    async def resolve_unknown(id: str, request: Request, me: Reviewer = caller) -> None:
+        """Record what the outside system says of an unknown outcome."""
+        found = await _read_as(api.InboxResolution, request)
+        case = await _find(me, "unknown", id)
+        await worker.do(lambda desk: desk.resolve(case.card, found.happened, me.name, found.result))
+
+    @router.get("/history")
+    def list_history(
+        by: Name = None,
+        name: Name = None,
+        since: Time = None,
+        until: Time = None,
+        after: After = None,
+        limit: Limit = 100,
+        me: Reviewer = caller,
+    ) -> list[api.InboxReview]:
+        """Closed reviews, newest first: those in which `by` decided, of the tool `name`, and
+        closed from `since` and before `until`."""
+        before = api.place_of(after) or ((until, "") if until else None)
+        return [api.InboxReview.of(case, me) for case in me.history(by, name, since, before, limit)]
+
+    return router
+
+
+async def _find(me: Reviewer, kind: str, case_id: str) -> Case:
+    if case := await run_in_threadpool(me.find, kind, case_id):
+        return case
+    raise HTTPException(404, "There is nothing under this id that your roles cover.")
+
+
+async def _read_as(model: type[Model], request: Request) -> Model:
+    """FastAPI would read a body of any size, and before it knows who is calling."""
+    body = await read_body(request, MAX_ANSWER_BYTES)
+    return validated(model, await run_in_threadpool(load_json, body))
+
+
+def _takes(model: type[BaseModel]) -> dict[str, Any]:
+    """Tells OpenAPI of a body that the endpoint reads for itself."""
+    content = {"application/json": {"schema": model.model_json_schema()}}
+    body = {"required": True, "content": content}
+    return {"responses": _described(_POSTED), "openapi_extra": {"requestBody": body}}
+
+
+def _described(refusals: dict[int, str]) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": api.InboxProblem, "description": why} for code, why in refusals.items()}
+
+
+class _Route(APIRoute):
+    """Gives refusals their status, and responses their headers. A router takes no middleware."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            try:
+                response = await handle(request)
+            except NotAllowedError as error:
+                response = _problem(403, str(error))
+            except StaleAnswerError as error:
+                response = _problem(409, str(error))
+            except InvalidAnswerError as error:
+                response = _problem(422, str(error), fields=error.fields)
+            except RequestValidationError as error:
+                response = _problem(422, explain(error))  # type: ignore[arg-type]
+            response.headers.update(_HEADERS)
+            return response
+
+        return handler
+
+
+def _problem(status: int, detail: str, **more: Any) -> Response:
+    return JSONResponse({"detail": detail, **more}, status)
+
+
+def _refuse_other_sites(request: Request) -> None:
+    """Even where the app's CORS settings, made for its chat page, would let one in."""
+    headers = request.headers
+    if "sec-fetch-site" in headers:
+        is_own = headers["sec-fetch-site"] in ("same-origin", "none")
+    else:  # browsers send that header only over HTTPS and to localhost
+        origin = headers.get("origin")
+        is_own = origin is None or origin.partition("://")[2] == headers.get("host")
+    if not is_own:
+        raise NotAllowedError(
+            "The inbox takes no requests from other sites. If this is its own page, have the "
+            "proxy pass on the Host header."
+        )
+
+
+def _page(request: Request, status: int) -> Response:
+    """Its links are relative, so it works under any prefix and behind any proxy."""
+    folder = quote(request.url.path.rpartition("/")[2], safe="") or "."
+    html = (_PAGE / "inbox.html").read_text(encoding="utf-8")
+    return HTMLResponse(html.replace("{folder}", folder), status)
+
+
+def _page_file(name: str) -> Response:
+    for file in _PAGE.iterdir():
+        if file.name == name and file.suffix in _MEDIA_TYPES:
+            return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix])
+    raise HTTPException(404, "The page has no such file.")

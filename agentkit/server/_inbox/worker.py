@@ -1,0 +1,131 @@
+"""Carry out an inbox's decisions and sweeps, and let them end before the app does."""
+
+import asyncio
+import inspect
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from contextvars import Context
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from fastapi.concurrency import run_in_threadpool
+
+from agentkit._steps import Steps, arun, run
+from agentkit.hitl import Desk, start_task
+from agentkit.server._runtime import (
+    POLL_SECONDS,
+    AsyncCheck,
+    is_shutting_down,
+    uvicorn_server,
+    wait_or_cancel,
+)
+
+logger = logging.getLogger("agentkit")
+
+T = TypeVar("T")
+
+
+class Worker:
+    """FastAPI runs no lifespan for a router that is added in one, or that is in a mounted app.
+
+    So the sweeps can also start as the router is built, or at a request.
+    """
+
+    def __init__(self, desk: Desk, every: float | None, shutdown_wait: float) -> None:
+        self._desk, self._every, self._shutdown_wait = desk, every, shutdown_wait
+        self._is_async = AsyncCheck(desk.agent.checkpointer)
+        self._running: set[asyncio.Task[Any]] = set()
+        self._life: asyncio.Task[None] | None = None
+        self._is_over: Callable[[], bool] = lambda: False
+
+    async def do(self, steps: Callable[[Desk], Steps[T]]) -> T:
+        """In a task of its own, so that a cancelled request does not cut off an approved tool."""
+        return await asyncio.shield(_held_in(self._running, start_task(self._carry_out(steps))))
+
+    async def _carry_out(self, steps: Callable[[Desk], Steps[T]]) -> T:
+        desk = self._desk
+        if await self._is_async():
+            return await arun(steps(desk))
+        functions = {n: _awaited_here(getattr(desk, n)) for n in ("roles", "context", "notify")}
+        return await run_in_threadpool(run, steps(replace(desk, **functions)))
+
+    @asynccontextmanager
+    async def lifespan(self, _: object) -> AsyncIterator[None]:
+        over = asyncio.Event()
+        self.start()
+        self._is_over = over.is_set
+        try:
+            yield
+        finally:
+            over.set()
+            if self._life:
+                await asyncio.wait([self._life])
+
+    def start_if_in_a_lifespan(self) -> None:
+        with suppress(RuntimeError):  # no loop is running
+            builder = asyncio.current_task()
+            if builder and self._every:
+                self.start()
+                if not uvicorn_server():
+                    self._is_over = builder.done
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._life and not self._life.done() and self._life.get_loop() is loop:
+            return
+        self._is_over = lambda: False
+        # An empty context, or every sweep would run with that of the request that started this.
+        self._life = loop.create_task(self._live(), context=Context())
+
+    async def _live(self) -> None:
+        life, server = asyncio.current_task(), uvicorn_server()
+
+        def is_stopping() -> bool:
+            return self._life is not life or self._is_over() or is_shutting_down(server)
+
+        # Uvicorn waits for these before it ends the lifespan that holds the checkpointer open.
+        awaited: set[Any] = getattr(getattr(server, "server_state", None), "tasks", set())
+        sweep: asyncio.Task[None] | None = None
+        idle_since = time.monotonic()
+        while not is_stopping():
+            if (sweep and not sweep.done()) or not getattr(server, "started", True):
+                idle_since = time.monotonic()
+            elif self._every and time.monotonic() - idle_since >= self._every:
+                sweep = _held_in(awaited, asyncio.create_task(self._sweep(is_stopping)))
+                idle_since = time.monotonic()
+            await asyncio.sleep(min(POLL_SECONDS, self._every or POLL_SECONDS))
+        if self._life is life and not await wait_or_cancel(self._running, self._shutdown_wait):
+            logger.warning(
+                "The inbox was still at work after shutdown_wait, %g s. A sweep will recover it.",
+                self._shutdown_wait,
+            )
+
+    async def _sweep(self, is_stopping: Callable[[], bool]) -> None:
+        try:
+            await self.do(lambda desk: desk.sweep(is_stopping))
+        except Exception:
+            logger.exception("The inbox's sweep failed. The next is in %g s.", self._every)
+
+
+def _held_in(tasks: set[asyncio.Task[Any]], task: asyncio.Task[T]) -> asyncio.Task[T]:
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
+
+
+def _awaited_here(function: Callable[[Any], Any] | None) -> Any:
+    """For a worker thread to call. An async function may use a pool that is this loop's."""
+    loop = asyncio.get_running_loop()
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        return await result
+
+    def blocking(argument: Any) -> Any:
+        assert function is not None
+        if not inspect.isawaitable(result := function(argument)):
+            return result
+        return asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
+
+    return function and blocking
