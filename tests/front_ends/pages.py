@@ -98,7 +98,7 @@ class Chat:
             self.page.reload()
 
     def say(self, text):
-        box = self.page.locator("textarea:visible, input[name=text]").last
+        box = self.page.locator("textarea:visible").last
         # CopilotKit is busy for a moment after its response has ended.
         expect(self.page.locator("[data-copilot-running=true]")).to_have_count(0)
         box.fill(text)

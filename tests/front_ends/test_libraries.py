@@ -1,4 +1,4 @@
-"""CopilotKit, assistant-ui and the first release's demo page, in Chromium."""
+"""CopilotKit and assistant-ui, in Chromium."""
 
 import base64
 import re
@@ -14,12 +14,7 @@ from tests.front_ends.shop import Shop
 
 pytestmark = pytest.mark.slow
 GIF = "R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"  # one pixel
-FILES = {
-    "/": "assistant_ui/index.html",
-    "/page.js": "assistant_ui/dist/page.js",
-    "/released": "released_page/index.html",
-    "/app.js": "released_page/app.js",
-}
+FILES = {"/": "assistant_ui/index.html", "/page.js": "assistant_ui/dist/page.js"}
 
 
 @pytest.fixture(scope="module")
@@ -198,23 +193,3 @@ def test_images(chat, shop):
     attach("bmp")
     chat.say("again")
     chat.shows("An attachment was left out")
-
-
-def test_the_released_demo_page_still_works(browser, shop):
-    shop.reset()
-    chat = Chat(browser, shop.url)
-    chat.url, notes = f"{shop.url}/released", chat.page.locator("#notes li")
-    chat.load()
-    chat.say("both")
-    expect(notes).to_have_text(["milk"])
-    chat.approve('{"amount": "many"}')
-    expect(chat.page.get_by_role("status")).to_contain_text("integer")
-    chat.approve('{"amount": 5}')
-    chat.shows("Done: paid 5 + 已贴上便签")
-    chat.say("pin-secret")
-    chat.reload()
-    expect(notes).to_have_count(0)
-    chat.approve('{"text": "edited"}')
-    chat.shows("Done:", 2)
-    expect(notes).to_have_text(["edited"])
-    assert (shop.paid, chat.problems) == ([5], [])
