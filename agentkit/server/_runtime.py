@@ -5,8 +5,6 @@ import signal
 from collections.abc import Collection
 from typing import Any
 
-POLL_SECONDS = 0.1
-
 
 class AsyncCheck:
     """Whether a checkpointer works async. It is tried once, since only a call can tell."""

@@ -17,8 +17,9 @@ _DISCARDED = "This call was discarded. It did not run."
 
 class _Reply:
     def __init__(self) -> None:
-        self.thinking = self.speaking = False
         self.calls: dict[object, str] = {}
+        self.ends: dict[str, list[ui.BaseEvent]] = {}
+        """For each part that has begun (reasoning, text, calls), the events that will end it."""
 
 
 class LiveEvents:
@@ -70,25 +71,26 @@ class LiveEvents:
 
     def _close(self, message_ids: Collection[str]) -> Iterator[ui.BaseEvent]:
         for message_id in message_ids:
-            reply = self._replies.pop(message_id)
-            yield from _stop_thinking(message_id, reply)
-            if reply.speaking:
-                yield ui.TextMessageEndEvent(message_id=message_id)
-            for call_id in reply.calls.values():
-                if call_id in self._streamed_calls:
-                    yield ui.ToolCallEndEvent(tool_call_id=call_id)
+            for events in self._replies.pop(message_id).ends.values():
+                yield from events
 
     def _reply(self, message: AIMessage) -> Iterator[ui.BaseEvent]:
         message_id = message.id or str(uuid4())
         reply = self._replies.setdefault(message_id, _Reply())
         if thought := self._exposure.reasoning_of(message):
-            yield from _think(message_id, reply, thought)
+            key = reasoning_id(message_id)
+            if "reasoning" not in reply.ends:
+                ends = ui.ReasoningMessageEndEvent, ui.ReasoningEndEvent
+                reply.ends["reasoning"] = [end(message_id=key) for end in ends]
+                yield ui.ReasoningStartEvent(message_id=key)
+                yield ui.ReasoningMessageStartEvent(message_id=key, role="reasoning")
+            yield ui.ReasoningMessageContentEvent(message_id=key, delta=thought)
         text, pieces = self._exposure.text_of(message), _call_pieces(message)
         if text or pieces:
-            yield from _stop_thinking(message_id, reply)
+            yield from reply.ends.pop("reasoning", ())
         if text:
-            if not reply.speaking:
-                reply.speaking = True
+            if "text" not in reply.ends:
+                reply.ends["text"] = [ui.TextMessageEndEvent(message_id=message_id)]
                 self._streamed_messages.add(message_id)
                 yield ui.TextMessageStartEvent(message_id=message_id, role="assistant")
             yield ui.TextMessageContentEvent(message_id=message_id, delta=text)
@@ -109,6 +111,7 @@ class LiveEvents:
                     yield from self._begin(message_id)
                 self._streamed_messages.add(message_id)
                 yield _call_start(message_id, call_id, name)
+                reply.ends[f"call {call_id}"] = [ui.ToolCallEndEvent(tool_call_id=call_id)]
                 if name in self._exposure.hidden_tools:
                     yield ui.ToolCallArgsEvent(tool_call_id=call_id, delta="{}")
         name = self._streamed_calls.get(reply.calls[key])
@@ -138,22 +141,6 @@ def _call_start(parent: str, key: str, name: str) -> ui.BaseEvent:
 
 def _result_event(key: str, call_id: str, text: Any) -> ui.BaseEvent:
     return ui.ToolCallResultEvent(message_id=key, tool_call_id=call_id, content=text, role="tool")
-
-
-def _think(message_id: str, reply: _Reply, thought: str) -> Iterator[ui.BaseEvent]:
-    key = reasoning_id(message_id)
-    if not reply.thinking:
-        reply.thinking = True
-        yield ui.ReasoningStartEvent(message_id=key)
-        yield ui.ReasoningMessageStartEvent(message_id=key, role="reasoning")
-    yield ui.ReasoningMessageContentEvent(message_id=key, delta=thought)
-
-
-def _stop_thinking(message_id: str, reply: _Reply) -> Iterator[ui.BaseEvent]:
-    if reply.thinking:
-        reply.thinking = False
-        yield ui.ReasoningMessageEndEvent(message_id=reasoning_id(message_id))
-        yield ui.ReasoningEndEvent(message_id=reasoning_id(message_id))
 
 
 def _call_pieces(message: AIMessage) -> list[Any]:

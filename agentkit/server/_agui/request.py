@@ -40,8 +40,12 @@ class Options:
     shutdown_wait: float
 
 
-class InterruptOpenError(AgentKitError):
-    pass
+class RefusedError(AgentKitError):
+    """The request does not fit the thread. `code` is that of its `RUN_ERROR`."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 def parse(body: bytes, agent: Graph) -> tuple[ui.RunAgentInput, list[Definition]]:
@@ -135,9 +139,10 @@ class Additions:
         self._read_results()
         self._read_messages(receipts)
         if uncovered and self.messages:
-            raise InterruptOpenError(
+            raise RefusedError(
                 f"Interrupt {uncovered[0]} is still open. Resolve or cancel it in `resume`, then "
-                "send the message again; a request with no new message lists what is open."
+                "send the message again; a request with no new message lists what is open.",
+                "interrupt_open",
             )
         # Abandoning ends the whole turn, which must not take an unanswered interrupt with it.
         self.abandons = self.abandons and not uncovered

@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Callable, Collection
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
 
 from agentkit._errors import AgentConfigError, ThreadBusyError
 from agentkit._ledger import Ledger, index_in
@@ -73,14 +71,10 @@ def agui_router(
         ```
     """
     saver = checked_saver(agent, ledger)
-    if not callable(identify) or not (context is None or callable(context)):
-        raise AgentConfigError(
-            "agui_router's identify and context must be functions of the request."
-        )
-    if unknown := [key for key in expose_state if key not in agent.channels]:
-        raise AgentConfigError(
-            f"expose_state takes a list of the agent's state keys, not {unknown}."
-        )
+    are_functions = callable(identify) and (context is None or callable(context))
+    require(are_functions, "agui_router's identify and context", "functions of the request")
+    unknown = [key for key in expose_state if key not in agent.channels]
+    require(not unknown, "expose_state", f"a list of the agent's state keys, not {unknown}")
     if accept_context and not any(map(_shows_context, with_subgraphs(agent))):
         raise AgentConfigError(
             "accept_context needs middleware to show the context to the model. Add "
@@ -97,7 +91,7 @@ def agui_router(
         return Thread(agent, _stored_id(identity, name), ledger, given, identity)
 
     @router.post(path)
-    async def run_agent(request: Request) -> StreamingResponse:
+    async def run_agent(request: Request) -> Response:
         body = await read_body(request)
         identity = await identity_of(identify, request)
         run, client_tools = await run_in_threadpool(parse, body, agent)
@@ -131,9 +125,9 @@ def agui_router(
         # A button that staff have overtaken must not cancel what the thread has gone on to.
         if any(review["status"] == "open" for review in reviews):
             thread = await open_thread(request, await identity_of(identify, request), threadId)
-            drive = acall if await is_async() else partial(run_in_threadpool, call)
+            steps, in_loop = thread.cancel(), await is_async()
             try:
-                await drive(thread, thread.cancel())
+                await (acall(thread, steps) if in_loop else run_in_threadpool(call, thread, steps))
             except ThreadBusyError:
                 raise HTTPException(409, "This thread is busy. Try again.") from None
         return await list_reviews(request, response, threadId)
@@ -171,8 +165,8 @@ def _media_types(patterns: Any) -> tuple[str, ...]:
 
 
 def _hidden_tools(agent: Graph, names: Collection[str]) -> frozenset[str]:
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
-        raise AgentConfigError('hide_tools takes a list of tool names, such as ["lookup"].')
+    are_names = not isinstance(names, str) and all(isinstance(name, str) for name in names)
+    require(are_names, "hide_tools", 'a list of tool names, such as ["lookup"]')
     # Not an error: a sub-agent's tools, and those added at run time, cannot be seen from here.
     if (known := backend_tools(agent)) and (unknown := sorted(set(names) - known.keys())):
         logger.warning("hide_tools names %s, which the agent's own tools do not include.", unknown)

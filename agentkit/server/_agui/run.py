@@ -14,13 +14,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphDrained
 
-from agentkit._errors import (
-    AgentKitError,
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-    ThreadBusyError,
-)
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
 from agentkit._model_calls import is_refused_request
 from agentkit._steps import Steps, Wait
 from agentkit._text import describe, to_json
@@ -36,29 +30,17 @@ from agentkit.hitl import (
     summarized_messages,
 )
 from agentkit.server._agui.live_events import LiveEvents
-from agentkit.server._agui.request import Additions, InterruptOpenError, Options, Receipts
+from agentkit.server._agui.request import Additions, Options, Receipts, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript
-from agentkit.server._runtime import POLL_SECONDS, is_shutting_down, uvicorn_server, wait_or_cancel
+from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel
 
 logger = logging.getLogger("agentkit")
 
 _NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
+_POLL_SECONDS = 0.25
 _MAX_WARNINGS = 10
-
-
-class RewindRefusedError(AgentKitError):
-    pass
-
-
-_REFUSALS: dict[type, str] = {
-    InvalidAnswerError: "invalid_answer",
-    StaleAnswerError: "invalid_answer",
-    InterruptOpenError: "interrupt_open",
-    NotAllowedError: "in_review",
-    RewindRefusedError: "rewind_refused",
-}
 
 
 class Run(StreamingResponse):
@@ -102,7 +84,7 @@ class Run(StreamingResponse):
         if self._thread.stop_after_step() and self._is_async and self._tools.allow_cancel():
             task.cancel()
         while not task.done() and not is_shutting_down(uvicorn_server()):
-            await asyncio.wait([task], timeout=POLL_SECONDS)
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
         await wait_or_cancel([task], self._options.shutdown_wait)
 
     async def _work(self) -> None:
@@ -166,7 +148,7 @@ class Run(StreamingResponse):
             except NotAllowedError as refusal:
                 if view.can_proceed:  # the client is trying a failed run again
                     return (yield from thread.proceed(view))
-                raise RewindRefusedError(str(refusal)) from None
+                raise RefusedError(str(refusal), "rewind_refused") from None
             yield from self._begin(view)  # the ids of the dropped calls are free again
         if added.messages or added.abandons:  # neither may withdraw a review in passing
             refuse_if_with_staff(view)
@@ -193,10 +175,11 @@ class Run(StreamingResponse):
         if isinstance(error, ThreadBusyError):
             text = "This thread is busy with another run. Try again when that has finished."
             return ui.RunErrorEvent(code="thread_busy", message=text)
-        if code := _REFUSALS.get(type(error)):
-            fields = error.fields if isinstance(error, InvalidAnswerError) else None
-            details = {"fields": fields} if fields else None
-            return ui.RunErrorEvent(code=code, message=str(error), metadata=details)
+        if isinstance(error, InvalidAnswerError | StaleAnswerError):
+            details = {"fields": fields} if (fields := getattr(error, "fields", None)) else None
+            return ui.RunErrorEvent(code="invalid_answer", message=str(error), metadata=details)
+        if isinstance(error, RefusedError | NotAllowedError):
+            return ui.RunErrorEvent(code=getattr(error, "code", "in_review"), message=str(error))
         if not isinstance(error, GraphDrained):  # the client has gone
             logger.error("Run %r failed.", self._request.run_id, exc_info=error)
         code, text = "run_failed", "The run failed. It can be tried again."
@@ -260,8 +243,7 @@ class _ToolWatch(BaseCallbackHandler):
         if serialized.get("name") not in self._cancellable:
             self._on_threads.add(run_id)
 
-    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    def on_tool_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         self._on_threads.discard(run_id)
 
-    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        self._on_threads.discard(run_id)
+    on_tool_error = on_tool_end

@@ -8,17 +8,12 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 import ag_ui.core as ui
-from langchain_core.messages import (
-    AIMessage,
-    HumanMessage,
-    ToolCall,
-    ToolMessage,
-    get_notification_metadata,
-)
+from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
 
 from agentkit._messages import EDIT_KEY, OUTCOME_KEY, signed_status
 from agentkit._text import shorten, to_json
 from agentkit._upstream import reports_a_call_limit
+from agentkit.hitl import users_messages
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
 from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id
@@ -35,7 +30,8 @@ _BRIEF_CHARACTERS = 200
 class Snapshot:
     def __init__(self, before: Transcript, now: Transcript, exposure: Exposure) -> None:
         self._now, self._exposure = now, exposure
-        self._old = {message.id for message in before.stored}
+        old = {message.id for message in before.stored}
+        self._new_replies = [m for m in now.stored if isinstance(m, AIMessage) and m.id not in old]
         was_open = {key for key, _ in before.open_calls}
         # A library cannot send a result while an interrupt is open, so its calls come after.
         had_its_turn = {} if now.is_library and before.interrupts else before.browser_calls
@@ -62,17 +58,9 @@ class Snapshot:
             for each in asked:
                 each.metadata = (each.metadata or {}) | error
             return ui.RunFinishedInterruptOutcome(interrupts=asked)
-        if not self.to_run and self._was_stopped():
+        if not self.to_run and any(map(_is_from_a_guard, self._new_replies)):
             return ui.RunFinishedCancelledOutcome()
         return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=list(self.to_run) or None)
-
-    def _was_stopped(self) -> bool:
-        """Whether a guard ended this run in the model's place."""
-        return any(
-            signed_status(message) == "refused" or reports_a_call_limit(message)
-            for message in self._now.stored
-            if isinstance(message, AIMessage) and message.id not in self._old
-        )
 
     def _messages(self) -> Iterator[Any]:
         now = self._now
@@ -81,7 +69,7 @@ class Snapshot:
         late: list[ui.AssistantMessage] = []
         for position, message in enumerate(now.stored):
             message_id = message.id or f"message-{position}"
-            if isinstance(message, HumanMessage) and not get_notification_metadata(message):
+            if isinstance(message, HumanMessage) and users_messages([message]):
                 yield from shown_messages(message_id, message, with_media=now.is_library)
             elif isinstance(message, AIMessage):
                 calls = {now.id_of(call): call for call in message.tool_calls}
@@ -125,6 +113,11 @@ class Snapshot:
         )
 
 
+def _is_from_a_guard(reply: AIMessage) -> bool:
+    """Whether a guard ended the run with this, in the model's place."""
+    return signed_status(reply) == "refused" or reports_a_call_limit(reply)
+
+
 def _edited_args(result: ToolMessage) -> dict[str, Any] | None:
     """What the tool ran with, if a person edited its call."""
     marks = result.response_metadata
@@ -157,14 +150,12 @@ def _bounded_messages(messages: list[Any], to_run: Set[str]) -> list[Any]:
         messages[position] = _brief(message, to_run)
         excess -= sizes[position] - (size := _size(messages[position]))
         sizes[position] = size
+    needed = {n for n, message in enumerate(messages) if _calls(message) & to_run}
     # One huge message must not take all that came before it along.
-    sized = [
-        (message, size)
-        for message, size in zip(messages, sizes, strict=True)
-        if size <= _MAX_MESSAGES_BYTES // 2 or excess <= 0 or _calls(message) & to_run
-    ]
-    count = _how_many_fit([size for _, size in sized[-_MAX_MESSAGES:]], _MAX_MESSAGES_BYTES)
-    kept = [m for n, (m, _) in enumerate(sized) if n >= len(sized) - count or _calls(m) & to_run]
+    largest = _MAX_MESSAGES_BYTES // 2 if excess > 0 else _MAX_MESSAGES_BYTES
+    places = [n for n, size in enumerate(sizes) if size <= largest or n in needed]
+    count = _how_many_fit([sizes[n] for n in places[-_MAX_MESSAGES:]], _MAX_MESSAGES_BYTES)
+    kept = [messages[n] for n in sorted(needed.union(places[len(places) - count :]))]
     calls = {key for message in kept for key in _calls(message)}
     return [m for m in kept if not isinstance(m, ui.ToolMessage) or m.tool_call_id in calls]
 

@@ -179,13 +179,13 @@ def messages_before(case: Case, view: ThreadView) -> list[InboxMessage]:
         InboxMessage(role="assistant" if is_ai else "user", text=shorten(text, _MAX_CHARACTERS))
         for message in _up_to_the_call(case, stored_messages(view))
         if ((is_ai := isinstance(message, AIMessage)) or users_messages([message]))
-        and (text := _attachments(message) + Exposure().text_of(message)).strip()
+        and (text := _text_of(message)).strip()
     ]
 
 
-def _attachments(message: BaseMessage) -> str:
-    kinds = (block["type"] for block in message.content_blocks)
-    return "".join(f"[{kind}] " for kind in kinds if kind in MEDIA_BLOCKS)
+def _text_of(message: BaseMessage) -> str:
+    kinds = (block["type"] for block in message.content_blocks if block["type"] in MEDIA_BLOCKS)
+    return "".join(f"[{kind}] " for kind in kinds) + Exposure().text_of(message)
 
 
 def _up_to_the_call(case: Case, messages: list[BaseMessage]) -> list[BaseMessage]:

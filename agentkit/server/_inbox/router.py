@@ -41,13 +41,11 @@ _HEADERS = {
 _REFUSALS = {
     401: "`identify` returned nobody.",
     403: "The caller has no role or may not do this, or another site sent the request.",
-    422: "The request does not fit. Nothing was changed.",
-}
-_MISSING = {404: "There is no such thing, or the caller may not see it."}
-_POSTED = _MISSING | {
+    404: "There is no such thing, or the caller may not see it.",
     409: "Someone else got there first.",
     413: "The body is over 1 MiB.",
     415: "The body is not sent as JSON.",
+    422: "The request does not fit. Nothing was changed.",
 }
 
 
@@ -109,15 +107,18 @@ def inbox_router(
     async def inbox_page(request: Request) -> Response:
         """The reviewer's page. `?review=` and a `review_id` puts that review first."""
         # The page holds no data, and tells a person who is turned away why, in their language.
+        status = 200
         try:
             await admit(request)
         except NotAllowedError:
-            return _page(request, 403)
+            status = 403
         except HTTPException as error:
-            if error.status_code != 401 or error.headers:
+            if (status := error.status_code) != 401 or error.headers:
                 raise
-            return _page(request, 401)
-        return _page(request, 200)
+        # Its links are relative, so it works under any prefix and behind any proxy.
+        folder = quote(request.url.path.rpartition("/")[2], safe="") or "."
+        html = (_PAGE / "inbox.html").read_text(encoding="utf-8")
+        return HTMLResponse(html.replace("{folder}", folder), status)
 
     router.get(f"{path}/page/{{name}}", include_in_schema=False)(_page_file)
     router.include_router(_api_router(admit, worker), prefix=path)
@@ -128,7 +129,7 @@ def inbox_router(
 def _api_router(admit: Callable[[Request], Awaitable[Reviewer]], worker: Worker) -> APIRouter:
     """The docstrings of its endpoints go into OpenAPI."""
     guards = [Depends(_refuse_other_sites)]
-    router = APIRouter(route_class=_Route, dependencies=guards, responses=_described(_REFUSALS))
+    router = APIRouter(route_class=_Route, dependencies=guards, responses=_described(401, 403, 422))
     caller: Any = Depends(admit)
 
     @router.get("/me")
@@ -143,7 +144,7 @@ def _api_router(admit: Callable[[Request], Awaitable[Reviewer]], worker: Worker)
         """The open reviews in which the caller can fill a seat, oldest first."""
         return [api.InboxReview.of(case, me) for case in me.pending(api.place_of(after), limit)]
 
-    @router.get("/reviews/{review_id}", responses=_described(_MISSING))
+    @router.get("/reviews/{review_id}", responses=_described(404))
     async def get_review(
         review_id: str, messages: Annotated[int, Query(ge=0, le=20)] = 6, me: Reviewer = caller
     ) -> api.InboxReviewInFull:
@@ -217,11 +218,11 @@ def _takes(model: type[BaseModel]) -> dict[str, Any]:
     """Tells OpenAPI of a body that the endpoint reads for itself."""
     content = {"application/json": {"schema": model.model_json_schema()}}
     body = {"required": True, "content": content}
-    return {"responses": _described(_POSTED), "openapi_extra": {"requestBody": body}}
+    return {"responses": _described(404, 409, 413, 415), "openapi_extra": {"requestBody": body}}
 
 
-def _described(refusals: dict[int, str]) -> dict[int | str, dict[str, Any]]:
-    return {code: {"model": api.InboxProblem, "description": why} for code, why in refusals.items()}
+def _described(*codes: int) -> dict[int | str, dict[str, Any]]:
+    return {code: {"model": api.InboxProblem, "description": _REFUSALS[code]} for code in codes}
 
 
 class _Route(APIRoute):
@@ -233,22 +234,17 @@ class _Route(APIRoute):
         async def handler(request: Request) -> Response:
             try:
                 response = await handle(request)
-            except NotAllowedError as error:
-                response = _problem(403, str(error))
-            except StaleAnswerError as error:
-                response = _problem(409, str(error))
+            except (NotAllowedError, StaleAnswerError) as error:
+                status = 403 if isinstance(error, NotAllowedError) else 409
+                response = JSONResponse({"detail": str(error)}, status)
             except InvalidAnswerError as error:
-                response = _problem(422, str(error), fields=error.fields)
+                response = JSONResponse({"detail": str(error), "fields": error.fields}, 422)
             except RequestValidationError as error:
-                response = _problem(422, explain(error))  # type: ignore[arg-type]
+                response = JSONResponse({"detail": explain(error)}, 422)  # type: ignore[arg-type]
             response.headers.update(_HEADERS)
             return response
 
         return handler
-
-
-def _problem(status: int, detail: str, **more: Any) -> Response:
-    return JSONResponse({"detail": detail, **more}, status)
 
 
 def _refuse_other_sites(request: Request) -> None:
@@ -264,13 +260,6 @@ def _refuse_other_sites(request: Request) -> None:
             "The inbox takes no requests from other sites. If this is its own page, have the "
             "proxy pass on the Host header."
         )
-
-
-def _page(request: Request, status: int) -> Response:
-    """Its links are relative, so it works under any prefix and behind any proxy."""
-    folder = quote(request.url.path.rpartition("/")[2], safe="") or "."
-    html = (_PAGE / "inbox.html").read_text(encoding="utf-8")
-    return HTMLResponse(html.replace("{folder}", folder), status)
 
 
 def _page_file(name: str) -> Response:

@@ -4,27 +4,24 @@ import asyncio
 import inspect
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi.concurrency import run_in_threadpool
 
 from agentkit._steps import Steps, arun, run
 from agentkit.hitl import Desk, start_task
-from agentkit.server._runtime import (
-    POLL_SECONDS,
-    AsyncCheck,
-    is_shutting_down,
-    uvicorn_server,
-    wait_or_cancel,
-)
+from agentkit.server._runtime import AsyncCheck, is_shutting_down, uvicorn_server, wait_or_cancel
 
 logger = logging.getLogger("agentkit")
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
 
 
 class Worker:
@@ -48,36 +45,36 @@ class Worker:
         desk = self._desk
         if await self._is_async():
             return await arun(steps(desk))
-        functions = {n: _awaited_here(getattr(desk, n)) for n in ("roles", "context", "notify")}
+        loop = asyncio.get_running_loop()
+        given = {name: getattr(desk, name) for name in ("roles", "context", "notify")}
+        functions: Any = {name: f and partial(_awaited_on, loop, f) for name, f in given.items()}
         return await run_in_threadpool(run, steps(replace(desk, **functions)))
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
         over = asyncio.Event()
-        self.start()
+        life = self.start()
         self._is_over = over.is_set
         try:
             yield
         finally:
             over.set()
-            if self._life:
-                await asyncio.wait([self._life])
+            await asyncio.wait([life])
 
     def start_if_in_a_lifespan(self) -> None:
         with suppress(RuntimeError):  # no loop is running
-            builder = asyncio.current_task()
-            if builder and self._every:
+            if self._every and (builder := asyncio.current_task()):
                 self.start()
                 if not uvicorn_server():
                     self._is_over = builder.done
 
-    def start(self) -> None:
+    def start(self) -> asyncio.Task[None]:
         loop = asyncio.get_running_loop()
-        if self._life and not self._life.done() and self._life.get_loop() is loop:
-            return
-        self._is_over = lambda: False
-        # An empty context, or every sweep would run with that of the request that started this.
-        self._life = loop.create_task(self._live(), context=Context())
+        if not self._life or self._life.done() or self._life.get_loop() is not loop:
+            self._is_over = lambda: False
+            # An empty context, or every sweep would run with that of the request that started this.
+            self._life = loop.create_task(self._live(), context=Context())
+        return self._life
 
     async def _live(self) -> None:
         life, server = asyncio.current_task(), uvicorn_server()
@@ -95,7 +92,7 @@ class Worker:
             elif self._every and time.monotonic() - idle_since >= self._every:
                 sweep = _held_in(awaited, asyncio.create_task(self._sweep(is_stopping)))
                 idle_since = time.monotonic()
-            await asyncio.sleep(min(POLL_SECONDS, self._every or POLL_SECONDS))
+            await asyncio.sleep(min(_POLL_SECONDS, self._every or _POLL_SECONDS))
         if self._life is life and not await wait_or_cancel(self._running, self._shutdown_wait):
             logger.warning(
                 "The inbox was still at work after shutdown_wait, %g s. A sweep will recover it.",
@@ -115,17 +112,8 @@ def _held_in(tasks: set[asyncio.Task[Any]], task: asyncio.Task[T]) -> asyncio.Ta
     return task
 
 
-def _awaited_here(function: Callable[[Any], Any] | None) -> Any:
+def _awaited_on(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> Any:
     """For a worker thread to call. An async function may use a pool that is this loop's."""
-    loop = asyncio.get_running_loop()
-
-    async def awaited(result: Awaitable[Any]) -> Any:
-        return await result
-
-    def blocking(argument: Any) -> Any:
-        assert function is not None
-        if not inspect.isawaitable(result := function(argument)):
-            return result
-        return asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
-
-    return function and blocking
+    if not inspect.isawaitable(result := function(*args)):
+        return result
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), loop).result()
