@@ -1,17 +1,16 @@
-"""The demo's agent: a sales assistant that can look up customers and pretend to email them."""
+"""The demo's agent: a sales assistant that looks up customers, and pretends to email and refund."""
 
+from datetime import timedelta
 from typing import Annotated, Any
 
+from langchain.agents.middleware import ToolCallRequest
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from pydantic import Field
 
 from agentkit import create_agent
-from agentkit._messages import signed_status
 from agentkit._upstream import Graph
-from agentkit.demo._refunds import REFUND_RULE, refund
 from agentkit.middlewares import (
     ApprovalMiddleware,
     AuditMiddleware,
@@ -19,6 +18,8 @@ from agentkit.middlewares import (
     ToolCallRepairMiddleware,
 )
 
+STAFF = {"li": ["staff"], "wang": ["manager"]}
+_MOST_FOR_ONE_PERSON = 5000
 _CUSTOMERS = {
     "张三": {"email": "zhangsan@example.com", "order": "A-1024", "status": "已发货"},
     "李四": {"email": "lisi@example.com", "order": "A-1025", "status": "待付款"},
@@ -39,36 +40,40 @@ def send_email(
     return f"已发送给 {to}：{subject}"
 
 
-def what_came_of(email: ToolMessage) -> str:
-    """The scripted model's words for a result of `send_email`."""
-    # An unknown outcome has error status too, but the email may have gone.
-    if signed_status(email) == "unknown":
-        return "无法确定邮件是否发出，请核实"
-    return "邮件没有发出" if email.status == "error" else "邮件已发出"
+@tool
+def refund(
+    order: Annotated[str, Field(min_length=1)], yuan: Annotated[float, Field(gt=0)], reason: str
+) -> str:
+    """Refund money on an order."""
+    return f"订单 {order} 已退款 {yuan:.2f} 元"
+
+
+def _seats(request: ToolCallRequest) -> list[str]:
+    is_large = request.tool_call["args"]["yuan"] > _MOST_FOR_ONE_PERSON
+    return ["staff", "manager"] if is_large else ["staff"]
 
 
 def build_assistant(
-    model: BaseChatModel,
-    checkpointer: BaseCheckpointSaver[Any],
-    decisions: list[Any],
-    *,
-    on_the_web: bool = False,
+    model: BaseChatModel, checkpointer: BaseCheckpointSaver[Any], *, on_the_web: bool = False
 ) -> Graph:
-    approval = ApprovalMiddleware(
-        {
-            "send_email": {
-                "allowed_decisions": decisions,
-                "description": "An email cannot be taken back. (The demo only pretends to send.)",
-            },
-            **({"refund": REFUND_RULE} if on_the_web else {}),
+    """Only the web has a form for edits, and staff to decide refunds."""
+    decisions: list[Any] = ["approve", "edit", "reject"] if on_the_web else ["approve", "reject"]
+    warning = "An email cannot be taken back. (The demo only pretends to send.)"
+    rules: dict[str, Any] = {"send_email": {"allowed_decisions": decisions, "description": warning}}
+    if on_the_web:
+        rules["refund"] = {
+            "reviewers": _seats,
+            "detach": True,
+            "expires_after": timedelta(days=1),
+            "allowed_decisions": decisions,
+            "description": "演示不会真的退款。The demo only pretends to pay.",
         }
-    )
     # A page's thread is kept, so one refusal by the provider must not end it.
     repair = [ToolCallRepairMiddleware()] if on_the_web else []
     return create_agent(
         model,
         tools=[search_customer, send_email, *([refund] if on_the_web else [])],
         system_prompt="You are a sales assistant. Use your tools. Reply in the user's language.",
-        middleware=[AuditMiddleware(), *repair, approval, ClientToolMiddleware()],
+        middleware=[AuditMiddleware(), *repair, ApprovalMiddleware(rules), ClientToolMiddleware()],
         checkpointer=checkpointer,
     )

@@ -1,4 +1,4 @@
-"""What the web demo's model says when there is no key. It answers in the user's language."""
+"""What the demo's model says when there is no key."""
 
 import re
 
@@ -38,10 +38,23 @@ _WORDS = {
     ),
     "refund": ("The refund was not made.", "没有退款。"),
 }
+_TO = "zhangsan@example.com"
 _AMOUNT = re.compile(r"(?<![\d,.-])\d[\d,]{0,11}(?:\.\d+)?")  # not the end of an order number
 
 
-def reply(prompt: list[BaseMessage]) -> FixedReply:
+def terminal_reply(prompt: list[BaseMessage]) -> FixedReply:
+    words = {key: chinese for key, (_, chinese) in _WORDS.items()}
+    results = {m.name: m for m in prompt if isinstance(m, ToolMessage)}
+    if email := results.get("send_email"):
+        outcome = _report(prompt, email, words).removesuffix("。")
+        return f"你那边的时间是 {results['get_local_time'].text}。{outcome}（{email.text}）。"
+    search, clock = tool_call("search_customer", name="张三"), tool_call("get_local_time")
+    send = tool_call("send_email", to=_TO, subject=words["subject"], body=words["body"])
+    return ["好的，我来处理。", search, clock, send]
+
+
+def web_reply(prompt: list[BaseMessage]) -> FixedReply:
+    """It answers in the user's language."""
     text = users_messages(prompt)[-1].text
     is_chinese = bool(re.search(r"[\u4e00-\u9fff]", text))
     words = {key: both[is_chinese] for key, both in _WORDS.items()}
@@ -52,18 +65,18 @@ def reply(prompt: list[BaseMessage]) -> FixedReply:
         order = next(iter(re.findall(r"[A-Z]+-\d+", text)), "A-1024")
         return tool_call("refund", order=order, yuan=yuan, reason=text[:200])
     if re.search(r"(?i)mail|邮件", text):
-        email = {"to": "zhangsan@example.com", "subject": words["subject"], "body": words["body"]}
         return [
             words["on it"],
             tool_call("search_customer", name="张三"),
             tool_call("pin_note", text=text[:200]),
             tool_call("set_accent_color", color="#0f766e"),
-            tool_call("send_email", email),
+            tool_call("send_email", to=_TO, subject=words["subject"], body=words["body"]),
         ]
     return words["help"]
 
 
 def _report(prompt: list[BaseMessage], result: ToolMessage, words: dict[str, str]) -> str:
+    # An unknown outcome has error status too, but the call may have taken effect.
     status = signed_status(result) or ("ok", "error")[result.status == "error"]
     call = next(m for m in reversed(prompt) if isinstance(m, AIMessage)).tool_calls[-1]
     yuan = result.response_metadata.get(EDIT_KEY, call["args"]).get("yuan", 0)

@@ -10,7 +10,7 @@ from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 
 from agentkit._text import printable
-from agentkit.demo._in_terminal import chat_freely, play_script
+from agentkit.demo._terminal import chat_freely, play_script
 from agentkit.tongyi import chat_tongyi, find_api_key
 
 
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _serve(model: BaseChatModel | None, port: int, folder: Path) -> int:
     try:
-        from agentkit.demo._on_the_web import serve  # needs an extra
+        from agentkit.demo._web import serve  # needs an extra
 
         serve(model, port, folder)
     except (ImportError, OSError, OverflowError) as error:

@@ -10,7 +10,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from playwright.sync_api import expect
 
 from agentkit import Ledger, OutcomeUnknownError
-from agentkit.demo import _assistant, _on_the_web, _script
+from agentkit.demo import _assistant, _script, _web
 from agentkit.testing import ScriptedModel, tool_call
 from tests.demo.browsing import EMAIL, box, button, edit, expect_reply, expect_status, pause, say
 
@@ -31,7 +31,7 @@ now = SimpleNamespace()
 
 @pytest.fixture(autouse=True)
 def sent(monkeypatch):
-    now.reply, now.may_go_on, recipients = _script.reply, threading.Event(), []
+    now.reply, now.may_go_on, recipients = _script.web_reply, threading.Event(), []
     now.may_go_on.set()
     monkeypatch.setattr(_assistant.send_email, "func", lambda to, **_: recipients.append(to))
     yield recipients
@@ -41,10 +41,9 @@ def sent(monkeypatch):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     model = SlowModel([lambda prompt: now.reply(prompt)], repeat=True)
-    decisions = ["approve", "edit", "reject"]
-    agent = _assistant.build_assistant(model, InMemorySaver(), decisions, on_the_web=True)
+    agent = _assistant.build_assistant(model, InMemorySaver(), on_the_web=True)
     ledger = Ledger(f"sqlite:///{tmp_path_factory.mktemp('demo') / 'ledger.db'}")
-    running = uvicorn.Server(uvicorn.Config(_on_the_web._app(agent, ledger), log_level="error"))
+    running = uvicorn.Server(uvicorn.Config(_web.build_app(agent, ledger), log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
@@ -106,7 +105,7 @@ def test_a_model_that_fails_after_the_email_went(page, sent):
     expect(page.locator(".call").last).to_contain_text("Send an email · Done")
     expect(page.locator(".card")).to_have_count(0)
     assert "ConnectionError" not in page.locator("#chat").inner_text()
-    now.reply = _script.reply
+    now.reply = _script.web_reply
     button(page, "Try again").click()
     expect_reply(page, "邮件已发出。")
     assert len(sent) == 1

@@ -1,13 +1,11 @@
 """The web demo's server, with no browser."""
 
-import pytest
 from fastapi.testclient import TestClient
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.sqlite import SqliteSaver
 
 from agentkit import Inbox, Ledger
-from agentkit.demo import _assistant, _on_the_web, _refunds
-from agentkit.testing import FakeDashScope, ScriptedModel, tool_call
+from agentkit.demo import _assistant, _web
+from agentkit.testing import FakeDashScope, tool_call
 from agentkit.tongyi import chat_tongyi
 from tests.server.support import body, post, user
 
@@ -17,19 +15,10 @@ def test_on_qwen_a_refund_reaches_staff_and_its_outcome_the_page(tmp_path):
     ledger = Ledger(f"sqlite:///{tmp_path / 'ledger.db'}")
     with FakeDashScope([refund, "已提交。", "已退款。"], api_key="sk-demo") as service:
         model = chat_tongyi(api_key="sk-demo", base_url=service.base_url)
-        agent = _assistant.build_assistant(model, InMemorySaver(), ["approve"], on_the_web=True)
-        client = TestClient(_on_the_web._app(agent, ledger), base_url="http://127.0.0.1")
+        agent = _assistant.build_assistant(model, InMemorySaver(), on_the_web=True)
+        client = TestClient(_web.build_app(agent, ledger), base_url="http://127.0.0.1")
         assert post(client, body(user("退80"))).text == "已提交。"
-        inbox = Inbox(agent, ledger=ledger, roles=_refunds.STAFF.get)
+        inbox = Inbox(agent, ledger=ledger, roles=_assistant.STAFF.get)
         assert inbox.decide(inbox.pending("li")[0].approve(by="li")).outcome == "ok"
         assert post(client, body()).messages[-1]["content"] == "已退款。"
     ledger.close()
-
-
-@pytest.mark.parametrize("name", ["you", "customer"])
-def test_a_folder_keeps_the_name_that_its_threads_are_under(name):
-    with SqliteSaver.from_conn_string(":memory:") as saver:
-        assert _on_the_web._customer_in(saver) == "customer"
-        agent = _assistant.build_assistant(ScriptedModel(["你好"]), saver, ["approve"])
-        agent.invoke({"messages": "你好"}, {"configurable": {"thread_id": f"{name}/t"}})
-        assert _on_the_web._customer_in(saver) == name

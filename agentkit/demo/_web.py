@@ -4,7 +4,6 @@ import mimetypes
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from importlib.resources import files
 from pathlib import Path
 
 from langchain_core.language_models import BaseChatModel
@@ -12,16 +11,14 @@ from langchain_core.language_models import BaseChatModel
 from agentkit import Inbox, Ledger
 from agentkit._errors import missing_extra
 from agentkit._upstream import Graph
-from agentkit.demo._assistant import build_assistant
-from agentkit.demo._refunds import STAFF
-from agentkit.demo._script import reply as _reply
+from agentkit.demo._assistant import STAFF, build_assistant
+from agentkit.demo._script import web_reply
 from agentkit.testing import ScriptedModel
 
 try:
     import uvicorn
     from fastapi import FastAPI, Request, Response
     from fastapi.middleware.trustedhost import TrustedHostMiddleware
-    from fastapi.responses import RedirectResponse
     from fastapi.staticfiles import StaticFiles
     from langgraph.checkpoint.sqlite import SqliteSaver
 
@@ -41,21 +38,14 @@ def serve(model: BaseChatModel | None, port: int, folder: Path) -> None:
         SqliteSaver.from_conn_string(str(folder / "threads.db")) as saver,
         closing(Ledger(f"sqlite:///{folder / 'ledger.db'}")) as ledger,
     ):
-        model = model or ScriptedModel([_reply], repeat=True)
-        agent = build_assistant(model, saver, ["approve", "edit", "reject"], on_the_web=True)
-        app = _app(agent, ledger, _customer_in(saver))
+        model = model or ScriptedModel([web_reply], repeat=True)
+        app = build_app(build_assistant(model, saver, on_the_web=True), ledger)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         print(f"Open {address} (Ctrl+C stops it). Threads are kept in {folder}.", flush=True)
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
-def _customer_in(saver: SqliteSaver) -> str:
-    """Staff must not read "Asked by you", but older folders keep their threads under that name."""
-    threads = [each.config["configurable"]["thread_id"] for each in saver.list(None, limit=1)]
-    return "you" if threads and threads[0].startswith("you/") else "customer"
-
-
-def _app(agent: Graph, ledger: Ledger, customer: str = "customer") -> FastAPI:
+def build_app(agent: Graph, ledger: Ledger) -> FastAPI:
     app = FastAPI(openapi_url=None)
     # Another site could otherwise point a name of its own at 127.0.0.1, or frame the page.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
@@ -68,19 +58,15 @@ def _app(agent: Graph, ledger: Ledger, customer: str = "customer") -> FastAPI:
         return response
 
     # The audit has the text of errors anyway, and the only user is the one who started this.
-    app.include_router(
-        agui_router(
-            agent, identify=_as(customer), ledger=ledger, expose_state=["audit"], expose_errors=True
-        )
-    )
+    me = _as("customer")
+    api = agui_router(agent, identify=me, ledger=ledger, expose_state=["audit"], expose_errors=True)
+    app.include_router(api)
     # Each person has an address in the place of a sign-in, so that their tabs can be open at once.
     inbox = Inbox(agent, ledger=ledger, roles=STAFF.get)
-    for name, sweep_every in zip(STAFF, (_SECONDS_BETWEEN_SWEEPS, None), strict=True):
-        app.include_router(
-            inbox_router(inbox, identify=_as(name), path=f"/inbox/{name}", sweep_every=sweep_every)
-        )
-    app.get("/inbox")(lambda: RedirectResponse("/inbox/li"))
-    app.mount("/shared", StaticFiles(directory=str(files("agentkit.server") / "page")))
+    for name, every in zip(STAFF, (_SECONDS_BETWEEN_SWEEPS, None), strict=True):
+        router = inbox_router(inbox, identify=_as(name), path=f"/inbox/{name}", sweep_every=every)
+        app.include_router(router)
+    app.mount("/shared", StaticFiles(directory=Path(__file__).parents[1] / "server/page"))
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
     return app
 

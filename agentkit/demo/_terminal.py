@@ -1,18 +1,20 @@
 """The demo in a terminal, which also plays the part of the browser."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import Conversation, InvalidAnswerError
 from agentkit._text import describe, printable
-from agentkit.demo._assistant import build_assistant, what_came_of
+from agentkit.demo._assistant import build_assistant
+from agentkit.demo._script import terminal_reply
 from agentkit.hitl import Answer, PendingCall, Turn, ask_in_terminal
 from agentkit.middlewares import audit_table
-from agentkit.testing import ScriptedModel, tool_call
+from agentkit.testing import ScriptedModel
 
 _REQUEST = "查一下张三的订单，看看我这边几点了，再发邮件告诉他已经发货。"
 _LOCAL_TIME = {
@@ -23,22 +25,18 @@ _LOCAL_TIME = {
 
 
 def play_script() -> None:
-    calls = [
-        tool_call("search_customer", name="张三"),
-        tool_call("get_local_time"),
-        tool_call("send_email", to="zhangsan@example.com", subject="已发货", body="订单已发出。"),
-    ]
-    chat = _conversation(ScriptedModel([["好的，我来处理。", *calls], _report]))
+    model = ScriptedModel([terminal_reply], repeat=True)
+    chat = Conversation(build_assistant(model, InMemorySaver()), "demo")
     print(f"\nYou: {_REQUEST}")
     _show_audit(_take_turn(chat, _REQUEST))
 
 
 def chat_freely(model: BaseChatModel) -> bool:
     """Chat until input ends. Returns whether the last message was answered."""
-    chat = _conversation(model)
+    chat = Conversation(build_assistant(model, InMemorySaver()), "demo")
     print(f"Try: {_REQUEST}\nType 'exit' to leave and see the audit trail.")
     answered = True
-    while (text := _next_message()) is not None:
+    for text in _typed_messages():
         try:
             _take_turn(chat, text)
             answered = True
@@ -49,24 +47,11 @@ def chat_freely(model: BaseChatModel) -> bool:
     return answered
 
 
-def _report(prompt: list[BaseMessage]) -> str:
-    results = {m.name: m for m in prompt if isinstance(m, ToolMessage)}
-    email = results["send_email"]
-    outcome = what_came_of(email)
-    return f"你那边的时间是 {results['get_local_time'].text}。{outcome}（{email.text}）。"
-
-
-def _conversation(model: BaseChatModel) -> Conversation:
-    return Conversation(build_assistant(model, InMemorySaver(), ["approve", "reject"]), "demo")
-
-
-def _next_message() -> str | None:
-    try:
-        while not (text := input("\nYou: ").strip()):
-            pass
-    except EOFError:
-        return None
-    return None if text.casefold() in ("exit", "quit", "退出") else text
+def _typed_messages() -> Iterator[str]:
+    with suppress(EOFError):
+        while (text := input("\nYou: ").strip()).casefold() not in ("exit", "quit", "退出"):
+            if text:
+                yield text
 
 
 def _take_turn(chat: Conversation, text: str) -> Turn:
@@ -95,13 +80,7 @@ def _show(stream: Iterable[BaseMessage | Turn]) -> Turn:
     for item in stream:
         if isinstance(item, AIMessage):
             if item.text:
-                print(
-                    "" if speaking else "\nAgent: ",
-                    printable(item.text),
-                    sep="",
-                    end="",
-                    flush=True,
-                )
+                print(("" if speaking else "\nAgent: ") + printable(item.text), end="", flush=True)
                 speaking = True
             continue
         print(end="\n" if speaking else "")
