@@ -78,17 +78,17 @@ CASES = {
     "1 MiB of empty subschemas": lambda: declares({"allOf": [{}] * 950}, 256),
     "1 MiB of enums": lambda: declares({"enum": [0] * 21_000}, 16),
     "draft 4 enum of mixed types": lambda: declares({"enum": ["", *range(9_000)]}, **DRAFT_4),
-    "pattern (a{3000}){3000}": lambda: declares({"pattern": "(a{3000}){3000}"}),
-    "pattern of nested +": lambda: declares({"pattern": "(" * 30 + "a" + ")+" * 30}),
-    "2,000 large patterns": lambda: declares(
-        {"allOf": [{"pattern": f"{n}a{{9000}}"} for n in range(2_000)]}
+    "pattern (a{3000}){3000}": lambda: checks({"pattern": "(a{3000}){3000}"}, "a" * MB),
+    "pattern of nested +": lambda: checks({"pattern": "(" * 30 + "a" + ")+$" * 30}, "a" * 99 + "!"),
+    "2,000 large patterns": lambda: checks(
+        {"anyOf": [{"pattern": f"{n}a{{9000}}"} for n in range(2_000)]}, "a" * MB
     ),
     "pattern of 9,000 letters": lambda: checks({"pattern": "a" * 9_000}, "a" * 10_000),
-    "pattern of 300 letters": lambda: checks({"pattern": "(?i)" + "a" * 300}, "a" * 10_000),
-    "look-aheads over 1 MB": lambda: checks({"pattern": "(?=[^bdfhj]*+)" * 200}, "a" * MB),
-    "pattern that backtracks": lambda: checks({"pattern": "^(a|a)+$"}, "a" * 60 + "!"),
-    "pattern that recurses": lambda: checks({"pattern": "((?R))"}, "a"),
-    "pattern that captures": lambda: checks({"pattern": "(?:(a?)(b?)()()())*$x"}, "a" * MB),
+    "pattern of 300 letters": lambda: checks({"pattern": "(?i:" + "a" * 300 + ")"}, "a" * 10_000),
+    "look-aheads over 1 MB": lambda: checks({"pattern": "(?=[^bdfhj]*)" * 200}, "a" * MB),
+    "pattern that backtracks": lambda: checks({"pattern": r"^(a|a)+\1$"}, "a" * 60 + "!"),
+    "pattern of 30,000 groups": lambda: checks({"pattern": "(" * 30_000 + ")" * 30_000}, "a"),
+    "pattern that captures": lambda: checks({"pattern": r"(?:(a?)(b?)()()())*\1$x"}, "a" * MB),
     "pattern with a wide class": lambda: checks(
         {"pattern": "[^" + "".join(map(chr, range(0x4E00, 0x4E00 + 9_000))) + "]*[xy]"},
         "a" * 1_100,

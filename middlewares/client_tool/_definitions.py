@@ -17,7 +17,7 @@ MAX_TOOLS = 256
 MAX_DEFINITION_BYTES = 64 * 1024
 MAX_TOTAL_BYTES = 1024 * 1024
 MAX_DEPTH = 32
-MAX_SECONDS = 10
+MAX_SECONDS = 0.5
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SCHEMA_KEYS = ("inputSchema", "parameters", "input_schema")
@@ -56,21 +56,12 @@ def read_definitions(given: object, backend_names: Collection[str]) -> list[Defi
             raise AgentConfigError(
                 f"The client tools take more than {MAX_TOTAL_BYTES:,} bytes together. Send fewer."
             )
-    _check_schemas(texts)
-    return Checked(json.loads(text, parse_int=_storable_number) for text in texts.values())
-
-
-def _check_schemas(texts: dict[str, str]) -> None:
+    # Schemas that there is no time for are left to the page.
     deadline = time.thread_time() + MAX_SECONDS
     for name, text in texts.items():
-        if time.thread_time() > deadline:
-            raise AgentConfigError("The client tools' schemas take too long to check. Send fewer.")
-        try:
-            problem = _schema_problem(text.encode())
-        except TimeoutError:
-            problem = "it takes too long to check; simplify it"
-        if problem:
+        if time.thread_time() < deadline and (problem := _schema_problem(text.encode())):
             raise AgentConfigError(f"Client tool {name!r} has an invalid schema: {problem}.")
+    return Checked(json.loads(text, parse_int=_storable_number) for text in texts.values())
 
 
 def _storable_number(digits: str) -> int | float:

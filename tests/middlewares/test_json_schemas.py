@@ -1,0 +1,217 @@
+"""A schema means what it means in a browser, and is given up on before it costs much."""
+
+import time
+import tracemalloc
+from uuid import uuid4
+
+import pytest
+from langchain_core.tools import StructuredTool
+
+from agentkit import AgentConfigError, Conversation, _json_schema
+from agentkit._json_schema import IN_PAGE, mismatches, schema_problem
+from agentkit.middlewares import ApprovalMiddleware, ClientToolMiddleware
+from agentkit.middlewares.client_tool import read_definitions
+from agentkit.testing import tool_call
+from tests.support import build, results
+
+DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
+EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+"
+    r"[A-Za-z]{2,}$"
+)
+HOST = r"^(?=.{1,253}\.?$)[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?(?:\.[a-z0-9][-0-9a-z]{0,61})*\.?$"
+KEYS = {"patternProperties": {"^x-": {"type": "integer"}}, "additionalProperties": False}
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    monkeypatch.setattr(_json_schema, "_VALUE_SECONDS", 0.2)
+
+
+def call_page(schema, value, *middleware):
+    agent = build([tool_call("go", a=value), "好。"], *middleware, ClientToolMiddleware())
+    tool = {"name": "go", "parameters": {"properties": {"a": schema}}}
+    return Conversation(agent, "t").send("去", client_tools=[tool])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        ("^[^]$", "\n", ""),
+        (r"^\u{1F600}$", "😀", "u{1F600}"),
+        (r"^(?<q>['`])a\k<q>$", "'a'", "'a`"),
+        ("/users/{id}", "/users/{id}", "/users/1"),
+        (r"^[\w-.]+\_$", "a-._", "张_"),
+        (r"\bVIP\b", "升级VIP会员", "VIPs"),
+        (r"^\w+$", "li_3", "张三"),
+        (r"^\d+$", "12", "１２"),
+        ("^a$", "a", "a\n"),
+        ("^.$", "😀", "\r"),
+        ("^(a|a)+$", "aa", "a" * 60 + "!"),
+        ("^(a{30}){30}$|(b{3000}){3000}", "a" * 900, "b"),
+    ],
+    ids=lambda part: ascii(part)[:30],
+)
+def test_a_pattern_is_read_as_javascript_reads_it(pattern, good, bad):
+    assert call_page({"pattern": pattern}, good).pending[0].args == {"a": good}
+    assert "does not match" in results(call_page({"pattern": pattern}, bad).state)[0].text
+    keys = {"patternProperties": {pattern: {}}, "additionalProperties": False}
+    assert call_page(keys, {good: 1}).pending
+    assert not call_page(keys, {bad: 1}).pending
+
+
+SLOW, KEY = r"^(a|a)+\1$", "a" * 60 + "!"
+UNJUDGED = pytest.mark.parametrize(
+    "schema",
+    [
+        {"pattern": "("},
+        {"pattern": "(?i)b"},
+        {"pattern": r"^\p{Han}+$"},
+        {"pattern": r"\Aa+!\Z"},
+        {"pattern": SLOW},
+        {"not": {"pattern": SLOW}},
+        {"$ref": "#/properties/a"},
+    ],
+    ids=str,
+)
+
+
+@UNJUDGED
+def test_what_cannot_be_judged_does_not_block_the_chat(schema):
+    turn = call_page(schema, KEY)
+    assert turn.pending or turn.text == "好。"
+
+
+@pytest.mark.xfail(strict=True, reason="declared_tool does not mark its schema IN_PAGE yet")
+@pytest.mark.parametrize("approval", [[], [ApprovalMiddleware("go")]], ids=["alone", "approved"])
+@UNJUDGED
+def test_what_cannot_be_judged_is_left_to_the_page(schema, approval):
+    assert [call.args for call in call_page(schema, KEY, *approval).pending] == [{"a": KEY}]
+
+
+@UNJUDGED
+def test_what_cannot_be_judged_never_reaches_a_backend_tool(schema):
+    parameters = {"type": "object", "properties": {"a": schema}}
+    tool = StructuredTool(name="go", args_schema=parameters, func=lambda a: "ran")
+    agent = build([tool_call("go", a=KEY), "好。"], ApprovalMiddleware("go"), tools=[tool])
+    turn = Conversation(agent, "t").send("去")
+    assert turn.pending == []
+    assert "could not be applied" in results(turn.state)[0].text
+
+
+def test_a_page_is_spared_what_was_found_before_giving_up():
+    schema = {IN_PAGE: True, "maxLength": 1, "pattern": "("}
+    assert mismatches(schema, "ab") == ["$: 'ab' is too long"]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"pattern": "b"}, {"enum": [1]}, {"anyOf": [False]}, {"not": {}}, False, {"type": "null"}],
+    ids=str,
+)
+def test_an_error_can_leave_the_value_out(schema):
+    (problem,) = mismatches({"properties": {"a": schema}}, {"a": "secret"}, quote_values=False)
+    assert "must meet" in problem
+    assert "secret" not in problem
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": EMAIL}, "li@example.com", "li..wang@example.com"),
+        ({"pattern": HOST}, "example.com", "a." * 200),
+        ({"pattern": r"^(\p{Extended_Pictographic}|\p{Emoji_Component})+$"}, "😀", "x"),
+        ({"pattern": r"^(?<q>['\"])[\u4e00-\u9fa5]{1,50000}\1$"}, "'上海'", "'上海\""),
+        ({"pattern": "^(?i:a{2})$"}, "AA", "a"),
+        ({"pattern": "^[A-Za-z0-9+/]*={0,2}$"}, "A" * 500_000, "?"),
+        ({"multipleOf": 0.01}, 19.99, 19.991),
+        ({"multipleOf": 1e-8}, 10**400, 1e-9),
+        ({"multipleOf": 3}, 9.0, 10),
+        (
+            {"uniqueItems": True},
+            [1, True, "1", [1], {"1": 1}],
+            [{"a": 1, "b": 2}, {"b": 2.0, "a": 1}],
+        ),
+        (KEYS, {"x-a": 1}, {"x-a": "1"}),
+        (KEYS, {}, {"y": 1}),
+        ({"oneOf": [{"minimum": 1}, {"maximum": 2}]}, 3, 1),
+        ({"anyOf": [{"type": "null"}, {"type": "string"}]}, "", 1),
+        (
+            {"allOf": [{"properties": {"a": {}}}], "unevaluatedProperties": False},
+            {"a": 1},
+            {"b": 1},
+        ),
+    ],
+    ids=lambda part: ascii(part)[:30],
+)
+def test_ordinary_schemas_are_applied(schema, good, bad):
+    assert schema_problem(schema) is None
+    assert mismatches(schema, good) == []
+    (problem,) = mismatches(schema, bad)
+    assert "could not be applied" not in problem
+
+
+def doubling(keyword, leaf):
+    parts = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(40)}
+    return {"$ref": "#/$defs/d0", "$defs": parts | {"d40": leaf}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"patternProperties": {SLOW: {}}}, {KEY: 1}),
+        ({"additionalProperties": False, "patternProperties": {SLOW: {}}}, {KEY: 1}),
+        ({"unevaluatedProperties": False, "patternProperties": {SLOW: {}}}, {KEY: 1}),
+        ({"items": {"$schema": DRAFT_7, "pattern": SLOW}}, [KEY]),
+        ({"pattern": "[ab]*a[ab]{9000}c"}, "ab" * 1_000_000),
+        ({"pattern": "(" * 30_000 + ")" * 30_000}, "a"),
+        (doubling("anyOf", False), "x" * 1_000_000),
+        (doubling("allOf", True), 1),
+        ({"contains": {"enum": list(range(9_000))}}, [-1] * 50_000),
+        ({"items": {"allOf": [True] * 5_000}}, [0] * 2_000),
+        ({"unevaluatedItems": False, "items": True}, [0] * 2_000),
+        ({"unevaluatedItems": False, "allOf": [{"items": True}] * 1_500}, [0] * 1_400),
+    ],
+    ids=range(12),
+)
+def test_a_costly_check_is_given_up(schema, value, hurried):
+    started = time.thread_time()
+    (problem,) = mismatches(schema, value)
+    assert time.thread_time() - started < 1
+    assert "could not be applied" in problem
+    assert mismatches(schema | {IN_PAGE: True}, value) == []
+
+
+def test_unique_items_are_not_compared_in_pairs():
+    started = time.thread_time()
+    assert mismatches({"uniqueItems": True}, [{"a": n} for n in range(3_000)]) == []
+    assert time.thread_time() - started < 1
+
+
+@pytest.mark.parametrize("choice", ["anyOf", "oneOf"])
+def test_a_choice_keeps_no_copy_of_the_value_for_each_option(choice):
+    tracemalloc.start()
+    try:
+        assert mismatches({choice: [False] * 300}, "x" * 100_000)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"$schema": DRAFT_4, "enum": ["", *range(4_000)]}, {"not": {"allOf": [{}] * 15_000}}],
+    ids=["enum", "subschemas"],
+)
+def test_schemas_that_are_slow_to_check_are_taken_unchecked(schema):
+    tools = [{"name": f"t{n}", "parameters": schema | {"title": uuid4().hex}} for n in range(16)]
+    started = time.thread_time()
+    assert len(read_definitions(tools, ())) == 16
+    assert time.thread_time() - started < 1.5
+
+
+def test_checked_definitions_are_not_read_again_but_their_names_are():
+    checked = read_definitions([{"name": "pay"}], ())
+    assert read_definitions(checked, ()) is checked
+    with pytest.raises(AgentConfigError, match="backend tool"):
+        read_definitions(checked, {"pay"})
