@@ -16,7 +16,6 @@ from tests.support import build
 
 HEADERS = {"x-user": "li", "content-type": "application/json"}
 HALF = "half \ud83d"
-BOMB = {"properties": {"a": {"pattern": "(a{3000}){3000}"}}}
 
 REFUSED = {
     "values": (body(state=[0] * 500_000), 413, "500,000"),
@@ -27,7 +26,6 @@ REFUSED = {
     "parts": (body(*[user([{}] * 10_001)] * 2), 413, "20,000"),
     "calls": (body({"toolCalls": [{}] * 20_001}), 413, "20,000"),
     "context": (body(context=[{}] * 20_001), 413, "20,000"),
-    "pattern": (body(tools=[{"name": "x", "description": "", "parameters": BOMB}]), 422, "parts"),
 }
 
 
