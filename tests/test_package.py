@@ -44,7 +44,7 @@ def test_imports_point_one_way():
     assert importers("agentkit.server") <= {"demo", "server"}
 
 
-@pytest.mark.parametrize("guard", ["rate_limit", "tool_policy.py"])
+@pytest.mark.parametrize("guard", ["rate_limit.py", "tool_policy.py"])
 def test_the_packs_guards_know_no_more_of_a_call_than_a_users_can(guard):
     path = ROOT / "middlewares" / guard
     used = {

@@ -1,4 +1,4 @@
-"""Calls per period, for each caller."""
+"""Calls per period, for each caller, in a moving window that the `limits` library keeps."""
 
 import asyncio
 import math
@@ -6,20 +6,25 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
+from importlib.util import find_spec
 from typing import Any, Literal
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
-from ..._calls.gate import WrapsToolCalls, current_call
-from ..._messages import ToolResult
-from ..._model_calls import WrapsModelCalls, refuse_model_call
-from ..._options import caller_id, is_plain_function, read_tool_names, require, seconds
-from ..._placement import Placement, Placements
-from ..._steps import Steps, Wait, either, pass_on
-from ..audit import AuditMiddleware
+from .._calls.gate import WrapsToolCalls, current_call
+from .._errors import AgentConfigError, AgentKitError, missing_extra
+from .._messages import ToolResult
+from .._model_calls import WrapsModelCalls, refuse_model_call
+from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
+from .._placement import Placement, Placements
+from .._steps import Steps, Wait, either, pass_on
+from .audit import AuditMiddleware
 
+_SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600
+_SHORTEST_DELAY = 0.01
+_REDIS: dict[str, Any] = {"socket_timeout": 10, "socket_connect_timeout": 10}
 _ON_THE_MODEL = Placement(
     after=AuditMiddleware, because="it would miss the refused model calls", required=True
 )
@@ -58,7 +63,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         storage: str = "memory://",
         name: str | None = None,
     ) -> None:
-        from ._window import Window  # limits is slow to import
+        import limits  # slow to import
 
         option = "RateLimitMiddleware's calls"
         is_list = isinstance(calls, list | tuple)
@@ -71,10 +76,19 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         self._tool_names = read_tool_names(calls, option) if is_list else frozenset()
         self._counts_model = calls == "model"
         self._key, self._max_wait = key, seconds(max_wait, "RateLimitMiddleware's max_wait")
-        self._window = Window(limit, storage)
+        try:
+            (self._limit,) = limits.parse_many(limit)
+        except ValueError:
+            raise AgentConfigError(
+                f"RateLimitMiddleware cannot read the limit {limit!r}. Give one such as "
+                "'10/minute' or '100 per 2 hours'; for several, list several middleware."
+            ) from None
+        require(self._limit.amount > 0, "RateLimitMiddleware's limit", "at least one call")
+        self._storage = _open(storage)
+        self._window = limits.strategies.MovingWindowRateLimiter(self._storage)
         require(isinstance(name, str | None), "RateLimitMiddleware's name", "text")
         counted, each = ", ".join(sorted(self._tool_names)) or calls, " for each key" if key else ""
-        self._name = name or f"{type(self).__name__}[{counted} {self._window.limit}{each}]"
+        self._name = name or f"{type(self).__name__}[{counted} {self._limit}{each}]"
 
     @property
     def name(self) -> str:
@@ -100,21 +114,58 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         return self._limited(request, call.refuse)
 
     def _limited(self, request: Any, refusal: Callable[[str], Any]) -> Steps[Any]:
-        task = f"{self.name}/{request.runtime.execution_info.task_id}"
+        task = f"agentkit/{self.name}/{request.runtime.execution_info.task_id}"
         deadline = time.monotonic() + self._max_wait
-        while delay := (yield Wait(partial(self._take_turn, task, request.runtime.context))):
+        while delay := (yield from _on_storage(self._take_turn, task, request.runtime.context)):
             if time.monotonic() + delay > deadline:
                 return refusal(
-                    f"This call was refused: the rate limit of {self._window.limit} has been "
+                    f"This call was refused: the rate limit of {self._limit} has been "
                     f"reached. Try again in {math.ceil(delay)} s."
                 )
             yield either(time.sleep, asyncio.sleep, delay)
         try:
             return (yield request)
         except GraphInterrupt:
-            yield Wait(partial(self._window.keep_turn, task))
+            # A paused call comes back uncounted.
+            yield from _on_storage(self._storage.incr, task, _SECONDS_TO_KEEP_A_TURN)
             raise
 
     def _take_turn(self, task: str, context: Any) -> float:
+        """Count a call and return 0, or else the seconds until there may be room for it."""
         caller = caller_id(self._key, context, f"{self.name}'s key") if self._key else ""
-        return self._window.take_turn(task, f"{self.name}/{caller}")
+        count = (self._limit, "agentkit", f"{self.name}/{caller}")
+        if self._storage.get(task):
+            self._storage.clear(task)
+            return 0
+        if self._window.hit(*count):
+            return 0
+        opens = self._window.get_window_stats(*count).reset_time
+        return max(opens - time.time(), 0) + _SHORTEST_DELAY
+
+
+def _on_storage(work: Callable[..., Any], *args: Any) -> Steps[Any]:
+    from limits.errors import StorageError
+
+    try:
+        return (yield Wait(partial(work, *args)))
+    except StorageError as error:
+        raise AgentKitError(
+            f"The rate limit's storage failed: {error.storage_error} No call passes until it works."
+        ) from error
+
+
+def _open(url: str) -> Any:
+    from limits.errors import ConfigurationError
+    from limits.storage import storage_from_string
+
+    # No error here repeats the URL, which may hold a password.
+    expected = "RateLimitMiddleware's storage must be memory:// or a URL such as redis://host:6379."
+    if not isinstance(url, str) or not url.startswith(("memory://", "redis")):
+        raise AgentConfigError(expected)
+    on_redis = url.startswith("redis")
+    if on_redis and not find_spec("redis"):
+        raise missing_extra("A rate limit on Redis", "redis")
+    try:
+        return storage_from_string(url, wrap_exceptions=True, **(_REDIS if on_redis else {}))
+    except (ConfigurationError, ValueError):
+        raise AgentConfigError(expected) from None
