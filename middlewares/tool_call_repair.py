@@ -1,0 +1,405 @@
+"""Keep broken tool calls and refused messages from ending a run or spoiling a thread."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Annotated, Any, NotRequired
+
+from langchain.agents.middleware import (
+    AgentState,
+    ExtendedModelResponse,
+    ModelCallResult,
+    ModelRequest,
+    ModelResponse,
+)
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import (
+    AIMessage,
+    AIMessageChunk,
+    AnyMessage,
+    HumanMessage,
+    ToolCall,
+    ToolMessage,
+    get_notification_metadata,
+)
+from langgraph.types import Command
+
+from .._messages import (
+    DELIVERY_SOURCE,
+    OUTCOME_KEY,
+    error_message,
+    pair_calls,
+    signed_status,
+    with_call_ids,
+)
+from .._model_calls import (
+    WrapsModelCalls,
+    is_about_signatures,
+    is_refused_request,
+    is_signed_thought,
+    refuse_model_call,
+    tool_name,
+    watching,
+)
+from .._options import is_count, require
+from .._placement import Placement, Placements
+from .._state import PRIVATE, latest
+from .._steps import Steps
+from .._text import shorten
+from .audit import AuditMiddleware
+from .token_budget import TokenBudgetMiddleware
+
+
+class ToolCallRepairState(AgentState[Any]):
+    refused_message_ids: NotRequired[Annotated[list[str], PRIVATE, latest]]
+
+
+class ToolCallRepairMiddleware(WrapsModelCalls):
+    """Asks again after a reply whose calls are all malformed, or that the length limit cut off.
+
+    It also mends the history that the model sees, though not the stored one: a call with no result
+    gets one that says its outcome is unknown, and a result with no call is left out. A message
+    that the provider refused becomes a notice, from the user's next message on.
+
+    Args:
+        max_retries: How often to ask again, before ending the run with a message.
+
+    Example:
+        ```python
+        create_agent(model, tools, middleware=[AuditMiddleware(), ToolCallRepairMiddleware()])
+        ```
+    """
+
+    state_schema = ToolCallRepairState
+    # Of a handler that is called again, LangChain keeps only the last state update.
+    placement: Placements = (
+        Placement(
+            after=(AuditMiddleware, TokenBudgetMiddleware),
+            because="it would miss the replies that are asked for again",
+            required=True,
+        ),
+    )
+
+    def __init__(self, *, max_retries: int = 2) -> None:
+        option = "ToolCallRepairMiddleware's max_retries"
+        require(is_count(max_retries, least=0), option, "a whole number, 0 or more")
+        self._max_retries = max_retries
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+        history = _paired([_with_every_call(message) for message in request.messages])
+        state: Any = request.state
+        known = set(state.get("refused_message_ids") or ())
+        untried = (each for each in _suspects(history) if each - known)
+        thoughts: set[str] = set()
+        more: set[str] = set()
+        while True:
+            aside = known | thoughts | more
+            try:
+                response = yield from self._ask(request, _with_notices(history, aside))
+            except Exception as error:
+                if not is_refused_request(error):
+                    raise
+                if is_about_signatures(error):  # no message of the user's is to blame
+                    if thoughts or not (thoughts := _with_signed_thoughts(history) - known):
+                        raise
+                elif not (more := next(untried, set())):
+                    raise  # the last error, which names what is still wrong: a tool, perhaps
+            else:
+                update: Command[Any] = Command(update={"refused_message_ids": sorted(aside)})
+                return response if aside == known else ExtendedModelResponse(response, update)
+
+    def _ask(
+        self, request: ModelRequest[Any], messages: list[AnyMessage]
+    ) -> Steps[ModelResponse[Any]]:
+        # A structured response is JSON by design.
+        tools = () if request.response_format else [tool_name(tool) for tool in request.tools]
+        for tries_left in reversed(range(self._max_retries + 1)):
+            with watching(streamed := _StreamedCalls()):
+                response: ModelResponse[Any] = yield request.override(messages=messages)
+            reply = next((m for m in response.result if isinstance(m, AIMessage)), None)
+            fault = reply and _fault_in(reply, streamed)
+            # If the model insists, the text may be what the user asked for.
+            if reply and not fault and tries_left and _is_a_call_as_text(reply, tools):
+                fault = _AS_TEXT
+            if reply is None or not fault:
+                return with_call_ids(response)
+            messages = [*messages, *_correction(reply, fault)]
+        return refuse_model_call(
+            request, f"Stopped: the model's reply {fault}, so none of its calls ran."
+        )
+
+
+# What is wrong with a reply, and how the model is told.
+
+_CUT_OFF = "was cut off by the length limit"
+_AS_TEXT = "wrote a tool call as text"
+_BAD_CALLS = "had malformed tool calls"
+_ADVICE = {
+    _CUT_OFF: "Make fewer or shorter calls.",
+    _AS_TEXT: "Use tool calling, not text.",
+    _BAD_CALLS: "Give one JSON object each.",
+}
+# How providers say so in a reply's metadata.
+_ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
+_CUT_ENDINGS = ("length", "max_tokens", "model_context_window_exceeded", "incomplete")
+# Not a provider's own keys, which say how it encoded the reply and what to chain the next one to.
+_KEPT_KEYS = ("model_name", "script_position")
+_WRAPPING = re.compile(r"^(```\w*|<tool_call>)|(```|</tool_call>)$")
+
+
+class _StreamedCalls(BaseCallbackHandler):
+    """LangChain completes streamed arguments, so that `{"amount": 10` looks like a whole call."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._chunks: list[AIMessageChunk] = []
+
+    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+        self._chunks = []
+
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
+        message = getattr(chunk, "message", None)
+        if isinstance(message, AIMessageChunk) and message.tool_call_chunks:
+            self._chunks.append(message)
+
+    def count_broken(self) -> int:
+        calls = (self._chunks[0] + self._chunks[1:]).tool_call_chunks if self._chunks else ()
+        return sum(not _is_json(call["args"] or "{}") for call in calls)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
+    # An ending that two chunks repeat is merged into "lengthlength".
+    ending = " ".join(str(reply.response_metadata.get(key)) for key in _ENDING_KEYS).lower()
+    good, bad = reply.tool_calls, reply.invalid_tool_calls
+    if (good or bad) and any(word in ending for word in _CUT_ENDINGS):
+        return _CUT_OFF
+    if good:
+        is_malformed = streamed.count_broken() > len(bad)
+    else:
+        is_malformed = bool(bad) or "malformed_function_call" in ending  # as Gemini says it
+    return _BAD_CALLS if is_malformed else None
+
+
+def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
+    # As text, because providers refuse a history whose calls are not valid JSON.
+    calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
+    shown = [shorten(f"{call['name']}({call['args']})", 500) for call in calls]
+    said = "\n".join([reply.text, *shown]).strip() or "(a tool call)"
+    kept = {key: value for key, value in reply.response_metadata.items() if key in _KEPT_KEYS}
+    return [
+        AIMessage(said, response_metadata=kept),
+        HumanMessage(f"That reply {fault}, so none of its calls ran. Call again. {_ADVICE[fault]}"),
+    ]
+
+
+def _is_a_call_as_text(reply: AIMessage, tool_names: Collection[str]) -> bool:
+    """As small models do. It is never run: only the provider's own channel makes a call."""
+    text = _WRAPPING.sub("", reply.text.strip()).strip()
+    if reply.tool_calls or not text.startswith("{") or not _is_json(text):
+        return False
+    said = json.loads(text, strict=False)
+    has_arguments = said.keys() & {"arguments", "parameters"}
+    return bool(has_arguments) and isinstance(said.get("name"), str) and said["name"] in tool_names
+
+
+# One result for each call in the history, and a call for each result.
+
+_NO_RESULT = "No result was recorded for this call. Whether it ran is unknown."
+_MALFORMED = "This call was malformed, and did not run."
+# The keys of the id and of the arguments, in OpenAI's, Anthropic's and LangChain's blocks.
+_CALL_BLOCKS = {
+    "function_call": ("call_id", "arguments"),
+    "tool_use": ("id", "input"),
+    "tool_call": ("id", "args"),
+}
+
+
+def _with_every_call(message: AnyMessage) -> AnyMessage:
+    """Integrations also send a call that has no id or is only a block, so it needs a result."""
+    if not isinstance(message, AIMessage):
+        return message
+    known = {call["id"] for call in _calls_of(message)}
+    blocks = message.content if isinstance(message.content, list) else []
+    more = [call for call in map(_call_in, blocks) if call and call["id"] not in known]
+    if more or None in known:
+        message = message.model_copy(deep=True)
+        message.tool_calls += more
+        with_call_ids(ModelResponse([message]))
+    return message
+
+
+def _call_in(block: Any) -> ToolCall | None:
+    if not isinstance(block, dict) or block.get("type") not in _CALL_BLOCKS:
+        return None
+    call_id, args = map(block.get, _CALL_BLOCKS[block["type"]])
+    if not call_id or not block.get("name"):
+        return None
+    if isinstance(args, str):
+        with suppress(ValueError, RecursionError):
+            args = json.loads(args)
+    args = args if isinstance(args, dict) else {}
+    return ToolCall(name=block["name"], args=args, id=call_id, type="tool_call")
+
+
+def _paired(history: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """Each reply, then one result for each of its calls, then whatever else followed it."""
+    starts = [position for position, m in enumerate(history) if isinstance(m, AIMessage)]
+    turns = [history[start:end] for start, end in pairwise([0, *starts, len(history)]) if end]
+    mended: list[list[AnyMessage]] = []
+    strays: list[ToolMessage] = []
+    for turn in reversed(turns):  # so that a result which came turns late finds its call
+        results = [m for m in turn if isinstance(m, ToolMessage)] + strays
+        others: list[AnyMessage] = [m for m in turn if not isinstance(m, ToolMessage)]
+        pairs = pair_calls(_calls_of(turn[0]), results)
+        used = {id(result) for _, result in pairs}
+        strays = [result for result in results if id(result) not in used]
+        answers: list[AnyMessage] = [result for result in results if id(result) in used]
+        answers += [
+            error_message(call, _MALFORMED if "error" in call else _NO_RESULT)
+            for call, result in pairs
+            if result is None
+        ]
+        mended.append([*others[:1], *answers, *others[1:]])
+    return [message for turn in reversed(mended) for message in turn]
+
+
+def _calls_of(message: AnyMessage) -> list[ToolCall]:
+    if not isinstance(message, AIMessage):
+        return []
+    malformed: list[Any] = [call for call in message.invalid_tool_calls if call["id"]]
+    return [*message.tool_calls, *malformed]
+
+
+# What a provider refuses in the history. A turn that fails stores nothing about why. So the next
+# one sends the history as it is, and only if that is refused looks for the cause: a throttle or an
+# outage can never set anything aside.
+
+_MOST_TRIED_ALONE = 6
+_USERS = "[A message is left out here, because the model's service refused its content.]"
+_TOOLS = (
+    "[The call {}, but what it returned is left out, because the model's service refused its "
+    "content. Do not call it again to see that.]"
+)
+_NO_REPLY = "[No reply was given.]"
+_MEDIA = ("image", "audio", "video", "file")
+
+
+def _suspects(history: Sequence[AnyMessage]) -> Iterator[set[str]]:
+    """What to try setting aside, the least first. The turn's own input is never among it."""
+    newest = max((n for n, m in enumerate(history) if isinstance(m, HumanMessage)), default=0)
+    earlier = [
+        m for before, m in pairwise([None, *history[:newest]]) if m and not _is_ours(m, before)
+    ]
+    answered = max((n for n, m in enumerate(earlier) if isinstance(m, AIMessage)), default=-1)
+    unanswered = _ids(earlier[answered + 1 :])
+    if 1 < len(unanswered) <= _MOST_TRIED_ALONE:
+        yield from ({each} for each in unanswered)
+    if unanswered:
+        yield set(unanswered)
+    # One model may have taken what the next cannot.
+    taken = earlier[: answered + 1]
+    if with_media := _ids([m for m in taken if any(b["type"] in _MEDIA for b in m.content_blocks)]):
+        yield set(with_media)
+        if unanswered:
+            yield {*with_media, *unanswered}
+    if repeated := _repeated_rounds(history[:newest]):
+        yield repeated
+
+
+def _with_signed_thoughts(history: Sequence[AnyMessage]) -> set[str]:
+    """A signature can cover the whole prompt before it, so one that fails spoils all after it."""
+    replies = (m for m in history if isinstance(m, AIMessage) and isinstance(m.content, list))
+    return {m.id for m in replies if m.id and any(map(is_signed_thought, m.content))}
+
+
+def _with_notices(history: Sequence[AnyMessage], set_aside: Collection[str]) -> list[AnyMessage]:
+    set_aside = {*set_aside, *_blocked(history)}
+    noticed = [_notice(message) if message.id in set_aside else message for message in history]
+    return list(_folded(noticed, set_aside))
+
+
+def _blocked(history: Sequence[AnyMessage]) -> Iterator[str]:
+    """What Gemini or Anthropic answered with an empty reply, where others give an error."""
+    start = 0
+    for n, message in enumerate(history):
+        if isinstance(message, AIMessage):
+            said = message.response_metadata
+            is_blocked = (said.get("prompt_feedback") or {}).get("block_reason")
+            if (is_blocked or said.get("stop_reason") == "refusal") and not message.tool_calls:
+                yield from _ids(history[start:n])
+                if message.id and not message.text:
+                    yield message.id
+            start = n + 1
+
+
+def _notice(message: AnyMessage) -> AnyMessage:
+    if isinstance(message, AIMessage):
+        blocks = message.content if isinstance(message.content, list) else [message.content]
+        rest = [block for block in blocks if block and not is_signed_thought(block)]
+        if rest or message.tool_calls:
+            return message.model_copy(update={"content": rest})
+        return AIMessage(_NO_REPLY, id=message.id)
+    text = _TOOLS.format(_ending_of(message)) if isinstance(message, ToolMessage) else _USERS
+    return message.model_copy(update={"content": text})
+
+
+def _ids(messages: Sequence[AnyMessage]) -> list[str]:
+    return [m.id for m in messages if m.id and isinstance(m, HumanMessage | ToolMessage)]
+
+
+def _is_ours(message: AnyMessage, before: AnyMessage | None) -> bool:
+    """A guard's reply, or a review's call, does not show that the provider took anything."""
+    note = get_notification_metadata(before) if before else None
+    is_a_delivery = note is not None and note["source"] == DELIVERY_SOURCE
+    is_signed = OUTCOME_KEY in message.response_metadata
+    return isinstance(message, AIMessage) and (is_signed or is_a_delivery)
+
+
+# DashScope refuses a history with a loop of identical calls, so it is folded into its last round.
+
+_FOLDED = "repeated:{}"
+_NOTE = "\n[The same was called before this, and those calls are left out. In order, each: {}.]"
+
+
+def _repeated_rounds(history: Sequence[AnyMessage]) -> set[str]:
+    """Marks for the replies whose calls the very next reply made again."""
+    rounds = [
+        (m.id, [(call["name"], call["args"]) for call in getattr(m, "tool_calls", ())])
+        for m in history
+        if not isinstance(m, ToolMessage)
+    ]
+    pairs = pairwise(rounds)
+    return {_FOLDED.format(id_) for (id_, calls), (_, again) in pairs if calls and calls == again}
+
+
+def _folded(history: Sequence[AnyMessage], marks: Collection[str]) -> Iterator[AnyMessage]:
+    is_left_out = False
+    endings: list[str] = []
+    for message in history:
+        if not isinstance(message, ToolMessage):
+            is_left_out = _FOLDED.format(message.id) in marks
+        elif is_left_out:
+            endings.append(_ending_of(message))
+        elif endings:
+            old, note = message.content, _NOTE.format(", ".join(endings))
+            new = old + note if isinstance(old, str) else [*old, {"type": "text", "text": note}]
+            message, endings = message.model_copy(update={"content": new}), []
+        if not is_left_out:
+            yield message
+
+
+def _ending_of(result: ToolMessage) -> str:
+    if signed_status(result) == "unknown":
+        return "may have taken effect"
+    return "succeeded" if result.status == "success" else "gave an error"
