@@ -1,6 +1,302 @@
-"""Keep personal data from the model."""
+"""Keep personal data from the model, and from no one else."""
 
-from ._detection import detect_pii
-from ._middleware import PIIRedactionMiddleware
+import dataclasses
+import hmac
+import re
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from functools import cached_property, partial
+from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
+
+from langchain.agents.middleware import (
+    AgentState,
+    ExtendedModelResponse,
+    LLMToolSelectorMiddleware,
+    ModelCallResult,
+    ModelRequest,
+    ModelResponse,
+    PIIMatch,
+)
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langgraph.types import Command
+from pydantic import BaseModel
+
+from ..._model_calls import WrapsModelCalls, is_signed_thought
+from ..._options import is_plain_function, require
+from ..._placement import Placement, Placements
+from ..._state import PRIVATE, latest
+from ..._steps import Steps, Wait
+from ..._upstream import is_dynamic_prompt
+from ._detection import Span, detect_pii
 
 __all__ = ["PIIRedactionMiddleware", "detect_pii"]
+
+Detector: TypeAlias = Callable[[str], Sequence[PIIMatch]]
+Rewrite: TypeAlias = Callable[[str], str]
+M = TypeVar("M", bound=BaseMessage)
+
+_DIGITS = 6
+# Media, and what a provider must get back byte for byte.
+_OPAQUE = frozenset(
+    {"type", "id", "call_id", "file_id", "signature", "encrypted_content", "extras"}
+    | {"base64", "url", "file", "image", "image_url", "input_audio", "audio", "video"}
+    | {"thought_signature", "__gemini_function_call_thought_signatures__"}
+)
+# The kinds of block whose "data" is not text.
+_BINARY = ("base64", "image", "audio", "video", "file", "media", "redacted_thinking")
+_LINK_TARGET = re.compile(r"\]\((?:[a-z]+:\S|[/#])")
+# In a reply's response_metadata: the values that were put back into it, by placeholder.
+_RESTORED_KEY = "agentkit_pii"
+# Beside it, unless version 0.1.0 stored the reply: its signed thoughts are as they came.
+_INTACT_KEY = "agentkit_pii_intact"
+
+
+class PIIRedactionState(AgentState[Any]):
+    pii_salt: NotRequired[Annotated[str, PRIVATE, latest]]
+
+
+class PIIRedactionMiddleware(WrapsModelCalls):
+    """Shows the model placeholders such as `[MOBILE_3f9a1c]`, and restores them in its reply.
+
+    State, tools, reviewers and the final answer have the real values. Streamed tokens are the
+    model's own, and so show the placeholders.
+
+    Args:
+        detector: A function from text to LangChain's `PIIMatch`es.
+
+    Example:
+        ```python
+        create_agent(model, [send_sms], middleware=[PIIRedactionMiddleware()])
+        ```
+    """
+
+    state_schema = PIIRedactionState
+    placement: Placements = (
+        Placement(after=is_dynamic_prompt, because="personal data in its prompt reaches the model"),
+        Placement(
+            before=LLMToolSelectorMiddleware,
+            because="{other} sends its own model the values that {self} hides",
+        ),
+    )
+
+    def __init__(self, *, detector: Detector = detect_pii) -> None:
+        option = "PIIRedactionMiddleware's detector"
+        require(is_plain_function(detector, takes=1), option, "a function like detect_pii")
+        self._detector = detector
+
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+        # Unsalted, a placeholder could be matched against a list of all phone numbers.
+        stored = request.state.get("pii_salt")
+        salt = str(stored or secrets.token_hex(16))
+        placeholders = _Placeholders(salt, self._detector)
+        response = yield (yield Wait(partial(_redacted, request, placeholders)))
+        update: Command[Any] | None = None if stored else Command(update={"pii_salt": salt})
+        return ExtendedModelResponse(_restored(response, placeholders), update)
+
+
+def _redacted(request: ModelRequest[Any], placeholders: "_Placeholders") -> ModelRequest[Any]:
+    system, messages = request.system_message, []
+    if system:
+        _rewrite_message(system, placeholders.learn)
+    for message in request.messages:
+        if _RESTORED_KEY in message.response_metadata:
+            # The message that a restored value came from may have been trimmed since.
+            metadata = dict(message.response_metadata)
+            placeholders.learn_restored(restored := metadata.pop(_RESTORED_KEY))
+            if not metadata.pop(_INTACT_KEY, False) and restored:
+                message = _with_thoughts_as_written(message, restored)
+            message = message.model_copy(update={"response_metadata": metadata})
+        messages.append(_rewrite_message(message, placeholders.learn))
+    if placeholders.needed:
+        system = system and _rewrite_message(system, placeholders.hide)
+        messages = [_rewrite_message(message, placeholders.hide) for message in messages]
+    return request.override(system_message=system, messages=messages)
+
+
+def _with_thoughts_as_written(message: M, restored: Mapping[str, str]) -> M:
+    """Version 0.1.0 stored thoughts with the values put back. This takes just those out again."""
+    names = {value: f"[{name}]" for name, value in restored.items()}
+    values = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    undo = partial(re.sub, values, lambda found: names[found[0]])
+    return message.model_copy(update={"content": _rewrite_content(message, undo, thoughts=True)})
+
+
+def _restored(response: ModelResponse[Any], placeholders: "_Placeholders") -> ModelResponse[Any]:
+    messages = []
+    for original in response.result:
+        used: dict[str, str] = {}
+        message = _rewrite_message(original, partial(placeholders.restore, used=used))
+        if used:
+            message.response_metadata = {**message.response_metadata, _RESTORED_KEY: used}
+            if isinstance(message.content, list) and any(map(is_signed_thought, message.content)):
+                message.response_metadata[_INTACT_KEY] = True
+        messages.append(message)
+    structured = _rewrite_data(response.structured_response, partial(placeholders.restore, used={}))
+    return ModelResponse(messages, structured)
+
+
+class _Placeholders:
+    """Those of one model call. With the thread's salt a value gets the same one every time.
+
+    `learn` the whole prompt first, so that `hide` also finds a value where the detector cannot.
+    """
+
+    def __init__(self, salt: str, detector: Detector) -> None:
+        self._salt, self._detector = salt.encode(), detector
+        self._detected: dict[str, list[Span]] = {}
+        self._kinds: dict[str, str] = {}
+        self._values: dict[str, str] = {}
+        self._labels: set[str] = set()
+
+    @property
+    def needed(self) -> bool:
+        return bool(self._detected or self._kinds)
+
+    def learn(self, text: str) -> str:
+        """Returns the text as it is, to serve as a `Rewrite`."""
+        if matches := self._detector(text):
+            self._detected[text] = [(m["start"], m["end"], m.get("type", "pii")) for m in matches]
+            for start, end, kind in self._detected[text]:
+                self._know(text[start:end], kind)
+        return text
+
+    def learn_restored(self, values: Mapping[str, str]) -> None:
+        for name, value in values.items():
+            self._know(value, name.rpartition("_")[0])
+
+    def hide(self, text: str) -> str:
+        spans = [*self._detected.get(text, ()), *self._known_in(text)]
+        if not spans:
+            return text
+        parts, done = [], 0
+        for start, end, kind in sorted(spans, key=lambda span: (span[0], -span[1])):
+            if (start := max(start, done)) < end:
+                parts += [text[done:start], f"[{self._name(kind, text[start:end])}]"]
+                done = end
+        return "".join([*parts, text[done:]])
+
+    def restore(self, text: str, used: dict[str, str]) -> str:
+        """Notes in `used` what it restores."""
+
+        def value_of(found: re.Match[str]) -> str:
+            name = f"{found['label'].replace(chr(92), '').upper()}_{found['digest'].lower()}"
+            if name not in self._values:
+                return found[0]
+            used[name] = self._values[name]
+            opening, closing = found["opening"], found["closing"]
+            is_link = opening == "[" and _LINK_TARGET.match(text, found.end() - 1)
+            if opening and closing and not is_link:
+                return used[name]
+            return f"{opening}{used[name]}{closing}"
+
+        if not self._labels:
+            return text
+        # Models drop or change the brackets, and escape underscores for Markdown.
+        labels = "|".join(sorted(self._labels)).replace("_", r"\\?_")
+        name = rf"(?P<label>{labels})\\?_(?P<digest>[0-9a-f]{{{_DIGITS},}})"
+        pattern = rf"(?P<opening>(?:\\?[\[【［<])?){name}(?P<closing>(?:\\?[\]】］>])?)"
+        return re.sub(pattern, value_of, text, flags=re.IGNORECASE)
+
+    def _know(self, value: str, kind: str) -> None:
+        if len(value.encode(errors="replace")) > 2:  # a letter or two would turn up everywhere
+            self._kinds.setdefault(value, kind)
+
+    def _known_in(self, text: str) -> Iterator[Span]:
+        """Looks up slices, as a search for each value would be quadratic in a long thread."""
+        if self._kinds:
+            starts, lengths = self._index
+            for found in starts.finditer(text):
+                for length in lengths.get(found[1], ()):
+                    if (value := text[found.start() : found.start() + length]) in self._kinds:
+                        yield found.start(), found.start() + len(value), self._kinds[value]
+
+    @cached_property
+    def _index(self) -> tuple[re.Pattern[str], dict[str, set[int]]]:
+        """Where a known value may start, and the lengths of those that start in each way."""
+        width = min(6, *map(len, self._kinds))
+        lengths: dict[str, set[int]] = {}
+        for value in self._kinds:
+            lengths.setdefault(value[:width], set()).add(len(value))
+        columns = ("".join(sorted(set(column))) for column in zip(*lengths, strict=True))
+        start = "".join(f"[{re.escape(column)}]" for column in columns)
+        return re.compile(f"(?=({start}))"), lengths
+
+    def _name(self, kind: str, value: str) -> str:
+        label = re.sub(r"\W", "_", kind).upper()
+        self._labels.add(label)
+        digest = hmac.digest(self._salt, value.encode(errors="replace"), "sha256").hex()
+        names = (f"{label}_{digest[:length]}" for length in range(_DIGITS, len(digest) + 1))
+        return next(name for name in names if self._values.setdefault(name, value) == value)
+
+
+def _rewrite_message(message: M, rewrite: Rewrite) -> M:
+    """All but its signed thoughts, since their provider refuses any change."""
+    fields = vars(message)  # a missing attribute is slow to look up on a pydantic model
+    new = {
+        "content": _rewrite_content(message, rewrite, thoughts=False),
+        "additional_kwargs": _rewrite_blocks(message.additional_kwargs, rewrite),
+    }
+    for field in fields.keys() & {"tool_calls", "invalid_tool_calls"}:
+        new[field] = [
+            call | {k: _rewrite_data(call[k], rewrite) for k in ("args", "error") if k in call}
+            for call in fields[field]
+        ]
+    name = message.name
+    if name and isinstance(message, HumanMessage) and (hidden := rewrite(name)) != name:
+        new["name"] = re.sub(r"[\[\]]", "", hidden)  # providers allow no brackets in a name
+    changed = {field: value for field, value in new.items() if value != fields[field]}
+    return message.model_copy(update=changed) if changed else message
+
+
+def _rewrite_content(message: BaseMessage, rewrite: Rewrite, *, thoughts: bool) -> Any:
+    """Only a reply's signed thoughts, or only the rest."""
+    if not isinstance(message, AIMessage) or isinstance(message.content, str):
+        return message.content if thoughts else _rewrite_blocks(message.content, rewrite)
+    return [
+        _rewrite_blocks(block, rewrite) if is_signed_thought(block) == thoughts else block
+        for block in message.content
+    ]
+
+
+def _rewrite_blocks(part: Any, rewrite: Rewrite) -> Any:
+    if isinstance(part, str):
+        return rewrite(part)
+    if isinstance(part, list):
+        return [_rewrite_blocks(block, rewrite) for block in part]
+    if not isinstance(part, dict) or part.get("type") == "json":
+        return _rewrite_data(part, rewrite)
+    kind, block = part.get("source_type") or part.get("type"), dict(part)
+    for key, value in part.items():
+        if key == "source" or key == kind == "content":  # a document's text, blocks or bytes
+            block[key] = _rewrite_blocks(value, rewrite)
+        elif not _is_opaque(kind, key, value):
+            block[key] = _rewrite_data(value, rewrite)
+    return block
+
+
+def _is_opaque(kind: object, key: str, value: object) -> bool:
+    if key == "data":
+        return kind in _BINARY and isinstance(value, str)
+    # LangChain's older file blocks keep their text under "url".
+    return key in _OPAQUE and (kind, key) != ("text", "url")
+
+
+def _rewrite_data(value: Any, rewrite: Rewrite) -> Any:
+    if isinstance(value, str):
+        return value if (text := rewrite(value)) == value else text  # an enum stays one
+    if type(value) is int:  # a phone number, say
+        return value if (text := rewrite(str(value))) == str(value) else text
+    if type(value) in (list, tuple, set):
+        return type(value)(_rewrite_data(part, rewrite) for part in value)
+    if isinstance(value, dict):
+        return {_rewrite_data(k, rewrite): _rewrite_data(v, rewrite) for k, v in value.items()}
+    if isinstance(value, BaseModel):
+        return value.model_copy(update={k: _rewrite_data(v, rewrite) for k, v in value})
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(
+                value, field.name, _rewrite_data(getattr(value, field.name), rewrite)
+            )
+    return value
