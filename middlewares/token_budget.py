@@ -78,25 +78,19 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         model_calls_per_run: int | None = None,
         on_limit: Literal["end", "raise"] = "end",
     ) -> None:
-        given = {"run": per_run, "thread": per_thread}
+        given = {"thread": per_thread, "run": per_run}
         self._budgets = {span: budget for span, budget in given.items() if budget is not None}
         self._max_calls = model_calls_per_run
-        require(
-            model_calls_per_run is None or is_count(model_calls_per_run, least=1),
-            "TokenBudgetMiddleware's model_calls_per_run",
-            "a whole number above zero",
-        )
-        require(
-            self._budgets or self._max_calls,
-            "TokenBudgetMiddleware",
-            "given per_run, per_thread or both, or model_calls_per_run",
-        )
+        who = "TokenBudgetMiddleware"
         for span, budget in self._budgets.items():
-            option = f"TokenBudgetMiddleware's per_{span}"
+            option = f"{who}'s per_{span}"
             require(is_count(budget, least=1), option, "a whole number of tokens above zero")
-        require(
-            on_limit in ("end", "raise"), "TokenBudgetMiddleware's on_limit", "'end' or 'raise'"
-        )
+        if model_calls_per_run is None:
+            require(self._budgets, who, "given per_run, per_thread or both, or model_calls_per_run")
+        else:
+            option = f"{who}'s model_calls_per_run"
+            require(is_count(model_calls_per_run, least=1), option, "a whole number above zero")
+        require(on_limit in ("end", "raise"), f"{who}'s on_limit", "'end' or 'raise'")
         self._raises = on_limit == "raise"
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
@@ -128,12 +122,10 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         return ExtendedModelResponse(response, Command(update=update))
 
     def _reason_to_stop(self, used: dict[str, int], calls: int) -> str | None:
-        for span, tokens in used.items():
-            if (budget := self._budgets.get(span)) and tokens >= budget:
-                return (
-                    f"Stopped: this {span} has used {tokens:,} tokens, and its budget is "
-                    f"{budget:,}."
-                )
+        for span, budget in self._budgets.items():
+            if used[span] >= budget:
+                spent = f"this {span} has used {used[span]:,} tokens"
+                return f"Stopped: {spent}, and its budget is {budget:,}."
         if self._max_calls and calls >= self._max_calls:
             return f"Stopped: this run has reached its limit of {self._max_calls:,} model calls."
         return None
@@ -172,9 +164,8 @@ class _Meter(BaseCallbackHandler):
         reply: Any = getattr(response.generations[0][0], "message", None)
         usage = getattr(reply, "usage_metadata", None) or {}
         parts = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
-        self.tokens += max(usage.get("total_tokens", 0), parts) or _estimate(
-            [*prompt, reply], tools
-        )
+        reported = max(usage.get("total_tokens", 0), parts)
+        self.tokens += reported or _estimate([*prompt, reply], tools)
 
 
 def _estimate(messages: list[BaseMessage], tools: Any) -> int:
