@@ -8,6 +8,7 @@ from langchain.agents.middleware import (
     AgentMiddleware,
     AgentState,
     InputAgentState,
+    ModelRequest,
     OutputAgentState,
 )
 from langchain.agents.middleware.types import ContextT, ResponseT, StateT_co
@@ -20,16 +21,12 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer
 
-from agentkit._calls.gate import WrapsToolCalls, inherits_hook
+from agentkit._calls.gate import WrapsToolCalls, guarded_tool_nodes, inherits_hook
 from agentkit._checks import build_checked
-from agentkit._steps import Steps, pass_on
 from agentkit._model_calls import WrapsModelCalls
-from agentkit._calls.gate import guarded_tool_nodes
-from agentkit._upstream import tool_node
-from langchain.agents.middleware import ModelRequest
-from agentkit.middlewares import ClientToolMiddleware
-from agentkit._upstream import has_hook
-from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
+from agentkit._steps import Steps, pass_on
+from agentkit._upstream import has_hook, tool_node
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names
 
 _Tools: TypeAlias = Sequence[BaseTool | Callable[..., Any] | dict[str, Any]] | None
@@ -178,12 +175,11 @@ class _CallGuardBehindHooks(WrapsModelCalls, CallGuard):
 def _guards_for(middleware: Sequence[Any], tools: _Tools) -> list[CallGuard]:
     """None if the outermost tool wrapper does the same, or if no tool can run."""
     first = next((each for each in middleware if has_hook(each, "wrap_tool_call")), None)
-    if first is None:
-        given = [*(tools or ()), *(t for each in middleware for t in getattr(each, "tools", ()))]
-        if all(isinstance(tool, dict) for tool in given):
-            return []
-    elif isinstance(first, AuditMiddleware | ApprovalMiddleware | ClientToolMiddleware):
-        if inherits_hook(first, WrapsToolCalls, "wrap_tool_call"):
-            return []
+    given = [*(tools or ()), *(tool for each in middleware for tool in getattr(each, "tools", ()))]
+    if first is None and all(isinstance(tool, dict) for tool in given):
+        return []
+    is_a_guard = isinstance(first, AuditMiddleware | ApprovalMiddleware | ClientToolMiddleware)
+    if first and is_a_guard and inherits_hook(first, WrapsToolCalls, "wrap_tool_call"):
+        return []
     has_later_steps = any(has_hook(each, "after_model") for each in middleware)
     return [_CallGuardBehindHooks() if has_later_steps else CallGuard()]

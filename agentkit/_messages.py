@@ -12,10 +12,10 @@ from langchain_core.messages import (
     AIMessage,
     BaseMessage,
     HumanMessage,
-    get_notification_metadata,
     ToolCall,
     ToolMessage,
     convert_to_messages,
+    get_notification_metadata,
 )
 from langgraph.types import Command, Overwrite
 

@@ -10,13 +10,17 @@ import os
 import types
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar, cast
 
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Any, Any, T]
+
+
+users_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("agentkit_loop", default=None)
+"""Set by a server for its worker threads: an async function may use a pool that is this loop's."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +106,8 @@ def users_function(function: Callable[..., Any], *args: Any) -> Wait:
     def blocking() -> Any:
         if not inspect.isawaitable(result := function(*args)):
             return result
+        if loop := users_loop.get():
+            return asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
         with ThreadPoolExecutor(1) as pool:  # a notebook already runs a loop on this thread
             return pool.submit(asyncio.run, awaited(result)).result()
 

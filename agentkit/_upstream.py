@@ -5,15 +5,30 @@ Each assumption has a test in tests/test_upstream.py, so that no upgrade breaks 
 
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from typing import Any, NoReturn, TypeAlias, TypeVar, cast, get_args, get_origin, get_type_hints
+from types import new_class
+from typing import (
+    Annotated,
+    Any,
+    NoReturn,
+    NotRequired,
+    Self,
+    TypeAlias,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
+from langchain.agents.middleware.types import OmitFromSchema
 from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import (
@@ -25,15 +40,12 @@ from langchain_core.messages import (
 )
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import get_all_basemodel_annotations
+from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base.id import UUID
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.config import get_config
-from langgraph.channels import UntrackedValue
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER, TASKS
-from langchain.agents.middleware.types import OmitFromSchema
-from types import new_class
-from typing import Annotated, NotRequired, Self, TypedDict
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 from langgraph.runtime import ExecutionInfo

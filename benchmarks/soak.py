@@ -122,7 +122,7 @@ def work(library: Library, url: str) -> None:
 
 def click_and_kill(library: Library, url: str, seconds: float, dice: random.Random) -> int:
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["__main__", "agentkit._ledger._urls"])
+    processes.set_forkserver_preload(["__main__", "agentkit._ledger.opening"])
 
     def start() -> Any:
         worker = processes.Process(target=work, args=(library, url), daemon=True)

@@ -1,4 +1,4 @@
-"""Check an answer against its question, and enter it there. Users' and staff's take this one way."""
+"""Check an answer against its question, and enter it there, for users and staff alike."""
 
 import json
 from collections import Counter
@@ -51,8 +51,8 @@ def require_its_ledger(question: Question, store: ThreadStore) -> None:
     culprit, database = f"The call to {question.asked['name']!r} did not run", store.database
     if database.is_stand_in:
         raise AgentConfigError(
-            f"{culprit}: no ledger can be found beside {type(store.saver).__name__}, and without "
-            'one it could run twice. Add ledger=Ledger("sqlite:///ledger.db") to ApprovalMiddleware.'
+            f"{culprit}: no ledger can be found beside {type(store.saver).__name__}, so it "
+            'could run twice. Add ledger=Ledger("sqlite:///ledger.db") to ApprovalMiddleware.'
         )
     if question.asked.get("ledger") not in (None, database.id):
         raise AgentConfigError(
@@ -99,7 +99,9 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
         raise ValueError("`by` must be text")
     if not isinstance(answer.get("message", None if answer["type"] == "respond" else ""), str):
         raise ValueError("the message must be text")
-    if answer.get("remember") and not (question.asked.get("remember") and answer["type"] == "approve"):
+    if answer.get("remember") and not (
+        question.asked.get("remember") and answer["type"] == "approve"
+    ):
         raise ValueError("only an approval can be remembered, under a rule with `remember`")
     keys = ("type", "by", "message", "edited_action", "remember")
     try:

@@ -18,7 +18,7 @@ from langgraph.types import Command, Interrupt
 
 from agentkit._calls.arguments import Arguments
 from agentkit._errors import HookMistakeError, InvalidAnswerError
-from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question, timestamp
+from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question
 from agentkit._ledger.store import Change, ThreadStore
 from agentkit._messages import (
     DELIVERY_SOURCE,
@@ -338,7 +338,10 @@ class Call:
     def is_with_staff(self) -> bool:
         """Whether it is the proposal of a call that is to run, or has run, as a delivery."""
         reviews = [q for q in self.record.questions if q.delivery_id and q.kind == "review"]
-        return bool(reviews) and self.delivers not in (reviews[-1], self.record.unknown or reviews[-1])
+        return bool(reviews) and self.delivers not in (
+            reviews[-1],
+            self.record.unknown or reviews[-1],
+        )
 
     @property
     def decisions(self) -> list[Question]:
@@ -375,7 +378,7 @@ class Call:
 
     @property
     def is_left_behind(self) -> bool:
-        """An approval is good only until its thread goes on, and a delivery only with its record."""
+        """An approval lasts until its thread goes on, and a delivery needs its record."""
         is_unused = self.approval and not (self.record.attempt or self.client_question)
         is_stray = self.origin.delivered_key and not self.delivers
         return bool((self.record.is_done and is_unused) or is_stray)
@@ -408,7 +411,11 @@ class Call:
 
     def stay_paused(self) -> Steps[None]:
         """An unanswered call goes no further, whatever its rule says today."""
-        if not self.is_over and (question := self.record.open_question) and not question.delivery_id:
+        if (
+            not self.is_over
+            and (question := self.record.open_question)
+            and not question.delivery_id
+        ):
             yield from self.pause_at(question)
         if self.run and not self.is_over and self.shown and all(q.is_open for q in self.shown):
             pause(self.stored.interrupts)
@@ -440,10 +447,14 @@ class Call:
         said, self.status = vote["says"].get("message"), vote["says"].get("status", question.status)
         if self.status == "rejected":
             why = f" with reason: {said}" if said else ". It did not run. Do not try it again."
-            said = f"{'Staff' if question.seats else 'User'} rejected the tool call for `{name}`{why}"
+            said = (
+                f"{'Staff' if question.seats else 'User'} rejected the tool call for `{name}`{why}"
+            )
         self.executed_args = question.args if self.status == "ok" else None
         status = "success" if self.status in ("responded", "ok") else "error"
-        message = ToolMessage(said, name=name, tool_call_id=self.proposed["id"] or "", status=status)
+        message = ToolMessage(
+            said, name=name, tool_call_id=self.proposed["id"] or "", status=status
+        )
         message = self.sign(as_a_decision(message, vote["decision"]))
         return message if self.status == "responded" else self.for_the_model(message)
 
@@ -509,7 +520,9 @@ class Call:
         # The last decision that changed the call speaks for it, or else the last approval.
         changes = [each for each in decisions if each["decision"] != "approve"]
         main, staffs = (changes or decisions or [{}])[-1], self.staff_decision
-        refused = (each.status for each in self.decisions if each.status in ("rejected", "responded"))
+        refused = (
+            each.status for each in self.decisions if each.status in ("rejected", "responded")
+        )
         return {
             "status": self.status or (None if self.record.attempt else next(refused, None)),
             "executed_args": self.executed_args,

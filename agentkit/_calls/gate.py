@@ -1,8 +1,6 @@
 """Hold a call to its record: as its task begins, and on the tool itself, inside every wrapper."""
 
-import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,9 +30,23 @@ from agentkit._messages import APPROVED_KEY, ToolResult, message_in
 from agentkit._steps import Steps, Wait, arun, pass_on, run
 from agentkit._text import describe, plain, shorten
 from agentkit._upstream import (
-    WAYS_IN, TaskResult, answers_by_id, is_resuming, may_stop_tasks, model_turn_start, overlaid,
-    own_tool_call, replayed_answers, running_channels, runs_on_a_thread, tool_call_id_in_tool,
-    unknown_tool_error, unnamed_answer, running_saver, running_agent_name, layers_in,
+    WAYS_IN,
+    TaskResult,
+    answers_by_id,
+    is_resuming,
+    layers_in,
+    may_stop_tasks,
+    model_turn_start,
+    overlaid,
+    own_tool_call,
+    replayed_answers,
+    running_agent_name,
+    running_channels,
+    running_saver,
+    runs_on_a_thread,
+    tool_call_id_in_tool,
+    unknown_tool_error,
+    unnamed_answer,
 )
 
 logger = logging.getLogger("agentkit")
@@ -72,7 +84,6 @@ def inherits_hook(middleware: AgentMiddleware[Any, Any, Any], base: type, hook: 
         getattr(getattr(middleware, form), "__func__", None) is getattr(base, form)
         for form in (hook, f"a{hook}")
     )
-
 
 
 class Execution:
@@ -238,7 +249,9 @@ class Execution:
         for _ in (*by_position, *(() if is_tools_own else call.older_answers)):
             if (answer := take_stored_decision()) and answer["type"] == "edit":
                 edit = answer["edited_action"]["args"]
-        unapplied = (q.edit for q in by_position if q.edit and not q.asker and q.asked["args"] == sent)
+        unapplied = (
+            q.edit for q in by_position if q.edit and not q.asker and q.asked["args"] == sent
+        )
         return next(unapplied, edit)
 
 
@@ -259,7 +272,9 @@ def _plainer_and_plainer(result: Any) -> Iterator[Any]:
 def take_stored_decision(is_wanted: Callable[[Any], object] = bool) -> Any:
     """The next answer that LangGraph would replay to `interrupt()`, if that is a decision."""
     match replayed_answers()[1]:
-        case [{"type": "approve" | "edit" | "reject" | "respond"} as answer, *_] if is_wanted(answer):
+        case [{"type": "approve" | "edit" | "reject" | "respond"} as answer, *_] if is_wanted(
+            answer
+        ):
             return interrupt(None)
     return None
 
@@ -349,7 +364,9 @@ class Gate(ToolWatcher):
         if getattr(request.tool, "return_direct", False):
             call.model_node = model_turn_start(call.channels)
         # Where no layer notes new replies, an old call can only be in a resumed run's first step.
-        may_be_old = not call.origin.is_new and (hasattr(layer, "_notes_new_replies") or is_resuming())
+        may_be_old = not call.origin.is_new and (
+            hasattr(layer, "_notes_new_replies") or is_resuming()
+        )
         if call.run and call.closing:
             call.run.control.request_drain()  # or a nested graph would go on to its model
         self._is_entered = True
@@ -507,7 +524,9 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
 
 def ledger_in(channels: Mapping[str, Any]) -> Any:
     """The one that an agent's `ApprovalMiddleware` was given, if any."""
-    return next(filter(None, (getattr(m, "_ledger", None) for m in layers_in(channels).values())), None)
+    return next(
+        filter(None, (getattr(m, "_ledger", None) for m in layers_in(channels).values())), None
+    )
 
 
 def _listen(manager: object, gate: Gate) -> None:
@@ -540,7 +559,9 @@ class CurrentCall:
             return False
         if not call.has_history:  # which a plain run reads only at the pack's first layer
             prefix = call.origin.question_prefix
-            return any(each.startswith(prefix) for each in answers_by_id()) or (call.paused_midway and not used)
+            return any(each.startswith(prefix) for each in answers_by_id()) or (
+                call.paused_midway and not used
+            )
         if call.is_over or call.attempted_earlier or (call.started_earlier and not used):
             return True
         return bool(not call.has_run and call.approval and call.approval.id not in call.honoured)

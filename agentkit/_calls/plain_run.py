@@ -2,8 +2,6 @@
 
 from functools import partial
 
-from langgraph.runtime import ExecutionInfo
-
 from agentkit._calls.answers import read_answer
 from agentkit._calls.call import Call
 from agentkit._errors import HookMistakeError, ThreadBusyError
@@ -62,10 +60,11 @@ class PlainRun:
             return
         if ids:
             given = named[str(ids[0])]
-        elif named or unnamed_answer() is None or not (yield Wait(self._is_the_only_question)):
-            return
-        elif (given := unnamed_answer(take=True)) is None:
-            return
+        else:
+            is_offered = not named and unnamed_answer() is not None
+            is_its = is_offered and (yield Wait(self._is_the_only_question))
+            if (given := unnamed_answer(take=True) if is_its else None) is None:
+                return
         call.took_unnamed_answer = not ids
         try:
             if question.is_for_staff:

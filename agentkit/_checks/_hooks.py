@@ -11,8 +11,8 @@ from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, 
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command
 
+from agentkit._calls.call import mark_model_calls
 from agentkit._calls.gate import Gate, WrapsToolCalls, inherits_hook
-from agentkit._calls.run import mark_model_calls
 from agentkit._errors import HookMistakeError
 from agentkit._intercept import HOOKS, NODE_HOOKS, intercepted
 from agentkit._messages import message_in

@@ -11,7 +11,13 @@ from typing import Any
 
 from agentkit._calls.answers import can_approve, check_right, fill_a_seat, read_answer
 from agentkit._calls.arguments import InvalidArguments
-from agentkit._errors import AgentConfigError, InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._errors import (
+    AgentConfigError,
+    InvalidAnswerError,
+    NotAllowedError,
+    StaleAnswerError,
+    ThreadBusyError,
+)
 from agentkit._inbox.notifying import send_notifications
 from agentkit._inbox.reviews import Listed, Reviews
 from agentkit._ledger import Ledger, sql
@@ -427,7 +433,13 @@ class Inbox:
                 thread.context = yield from self._context_of(record.user)
             view = yield from thread.deliver(view, record)
         for listed, due_at in postponed:
-            yield Wait(partial(self._reviews.change, listed._replace(record=store.records[listed.record.key]), partial(_put_off, due_at)))
+            yield Wait(
+                partial(
+                    self._reviews.change,
+                    listed._replace(record=store.records[listed.record.key]),
+                    partial(_put_off, due_at),
+                )
+            )
         store.row.due_at, store.row.tries = None, 0
 
     def _thread(self, thread_id: str) -> Thread:

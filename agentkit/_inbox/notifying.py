@@ -1,4 +1,4 @@
-"""Send what reviews have to announce: at least once, as each is struck off only after it is sent."""
+"""Send what reviews have to announce: at least once, as each is struck off after it is sent."""
 
 import logging
 from collections.abc import Callable

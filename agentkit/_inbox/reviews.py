@@ -45,7 +45,9 @@ class Listed(NamedTuple):
             user=record.user,
             asked_at=datetime.fromisoformat(question.asked_at),
             proposed_args=deepcopy(asked["args"]),
-            decisions=[{k: v[k] for k in ("by", "decision", "time")} | v.get("says", {}) for v in votes],
+            decisions=[
+                {k: v[k] for k in ("by", "decision", "time")} | v.get("says", {}) for v in votes
+            ],
             waiting_for=tuple(empty_seats(question.seats, votes)) if question.is_open else (),
             status=question.status,
             closed_at=datetime.fromisoformat(question.closed_at) if question.closed_at else None,
@@ -143,7 +145,9 @@ class Reviews:
             for row, record in self._readable(rows):
                 question = record.question(row.id)
                 # An entry of the history counts only if the record agrees.
-                if question and row.time == (question.closed_at or (not edge and question.asked_at)):
+                if question and row.time == (
+                    question.closed_at or (not edge and question.asked_at)
+                ):
                     page += filter(is_wanted, [Listed(record, question)])
             time, revision = rows[-1].time, rows[-1].revision
         return page[:limit]

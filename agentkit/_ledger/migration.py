@@ -19,7 +19,9 @@ from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, delivery_id, timestamp
 
 # While a change of a table waits, as for a backup, so does every worker that uses it.
-_ALONE_ON_POSTGRES = "SELECT pg_advisory_xact_lock(7021786319997134196); SET LOCAL lock_timeout = '5s'"
+_ALONE_ON_POSTGRES = (
+    "SELECT pg_advisory_xact_lock(7021786319997134196); SET LOCAL lock_timeout = '5s'"
+)
 _FROM_FORMAT_2 = """
     INSERT INTO agentkit_threads (thread_id, agent, due_at, tries, updated_at, old_format)
     SELECT thread_id, agent, CASE WHEN due_at IS NOT NULL THEN :now END, tries, :now, 2
@@ -33,13 +35,16 @@ _FROM_EITHER_FORMAT = """
     INSERT INTO agentkit_receipts (thread_hash, message_hash)
     SELECT thread_id, key FROM agentkit_ledger WHERE status = 'deleted';
     INSERT INTO agentkit_summaries
-    SELECT thread_id, substr(key, 9), encoding, value FROM agentkit_ledger WHERE key LIKE 'summary:%';
+    SELECT thread_id, substr(key, 9), encoding, value FROM agentkit_ledger
+    WHERE key LIKE 'summary:%';
     DELETE FROM agentkit_ledger WHERE status = 'deleted' OR key LIKE 'summary:%';
     INSERT INTO agentkit_threads (thread_id, agent, updated_at, old_format)
-    SELECT DISTINCT thread_id, '', :now, :old FROM agentkit_ledger WHERE TRUE ON CONFLICT DO NOTHING"""
+    SELECT DISTINCT thread_id, '', :now, :old FROM agentkit_ledger WHERE TRUE
+    ON CONFLICT DO NOTHING"""
 _NEW_VERSION = """
     DROP TABLE IF EXISTS agentkit_schema;
-    CREATE TABLE agentkit_schema (version INTEGER PRIMARY KEY, id TEXT NOT NULL, upgraded_from INTEGER);
+    CREATE TABLE agentkit_schema (
+        version INTEGER PRIMARY KEY, id TEXT NOT NULL, upgraded_from INTEGER);
     INSERT INTO agentkit_schema VALUES (:version, :id, :old)"""
 
 _CLAIM = "UPDATE agentkit_threads SET old_format = NULL WHERE thread_id = :id AND old_format > 0"
@@ -48,7 +53,11 @@ _UPGRADED = """
     WHERE thread_id = :id"""
 WITH_STAFF = """
     SELECT DISTINCT thread_id FROM agentkit_questions WHERE agent = :agent AND kind <> 'question'"""
-_OLD_TABLES = {"agentkit_ledger": "updated_at", "agentkit_questions": "asked_at", "agentkit_runs": "1"}
+_OLD_TABLES = {
+    "agentkit_ledger": "updated_at",
+    "agentkit_questions": "asked_at",
+    "agentkit_runs": "1",
+}
 
 
 def set_up(connection: sqlalchemy.Connection, label: str) -> str:

@@ -199,7 +199,11 @@ class Question:
         vote, asked = self.votes[-1], {key: self.asked[key] for key in ("name", "args")}
         edit = {"edited_action": asked | {"args": self.edit}} if self.edit is not None else {}
         details = {"time": vote["time"], "question": asked | {"id": self.id}}
-        return {"type": vote["decision"], "by": vote["by"], DECISION_KEY: details} | vote["says"] | edit
+        return (
+            {"type": vote["decision"], "by": vote["by"], DECISION_KEY: details}
+            | vote["says"]
+            | edit
+        )
 
     def vote(self, answer: Mapping[str, Any], time: datetime | None = None, **more: Any) -> None:
         """Add a person's decision, given in LangChain's form. The caller closes the question."""

@@ -38,7 +38,8 @@ CREATE INDEX agentkit_history_revision ON agentkit_history (revision);
 CREATE INDEX agentkit_history_by ON agentkit_history (agent, reviewer, closed_at, revision);
 CREATE INDEX agentkit_history_name ON agentkit_history (agent, reviewer, name, closed_at, revision);
 CREATE TABLE agentkit_receipts (
-    thread_hash TEXT, message_hash TEXT, checkpoint_id TEXT, PRIMARY KEY (thread_hash, message_hash));
+    thread_hash TEXT, message_hash TEXT, checkpoint_id TEXT,
+    PRIMARY KEY (thread_hash, message_hash));
 CREATE TABLE agentkit_summaries (
     thread_id TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
     PRIMARY KEY (thread_id, id))
@@ -137,7 +138,8 @@ COUNT_ENDED = f"""
     SELECT count(*) AS ended FROM {_CLOSED}
     WHERE h.thread_id = :thread_id AND h.reviewer = '' AND NOT c.is_live"""
 OVERDUE = f"""
-    {_CALLS} FROM agentkit_calls c WHERE agent = :agent AND due_at <= :now AND open_id IS NOT NULL"""
+    {_CALLS} FROM agentkit_calls c
+    WHERE agent = :agent AND due_at <= :now AND open_id IS NOT NULL"""
 TO_NOTIFY = f"""
     {_CALLS} FROM agentkit_calls c WHERE agent = :agent AND notify_at <= :now
     ORDER BY notify_at LIMIT 1000"""

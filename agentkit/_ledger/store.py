@@ -1,7 +1,6 @@
 """One caller's use of one thread's rows: its lock, its calls and its receipts."""
 
 import asyncio
-import hashlib
 import secrets
 import threading
 import time
@@ -222,7 +221,7 @@ class ThreadStore:
         shown = Question.shown_by(interrupt)
         while holders := self.matching(lambda record: record.question(shown.id)):
             record = min(holders, key=lambda each: each.key == shown.id)  # a call's own goes first
-            assert (question := record.question(shown.id))
+            question = next(each for each in record.questions if each.id == shown.id)
             if question.kind == "unread":  # an older format stored only the answer
                 shown.accept(question.answer, datetime.fromisoformat(question.asked_at))
                 record.questions = [shown]

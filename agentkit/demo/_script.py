@@ -4,8 +4,7 @@ import re
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from agentkit._messages import EDIT_KEY, signed_status
-from agentkit.hitl import users_messages
+from agentkit._messages import EDIT_KEY, signed_status, users_messages
 from agentkit.testing import FixedReply, tool_call
 
 # Each in English and in Chinese.

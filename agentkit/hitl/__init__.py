@@ -3,4 +3,12 @@
 from agentkit.hitl._terminal import ask_in_terminal
 from agentkit.hitl._types import Answer, InboxEvent, PendingCall, Review, Turn, UnknownCall
 
-__all__ = ["Answer", "InboxEvent", "PendingCall", "Review", "Turn", "UnknownCall", "ask_in_terminal"]
+__all__ = [
+    "Answer",
+    "InboxEvent",
+    "PendingCall",
+    "Review",
+    "Turn",
+    "UnknownCall",
+    "ask_in_terminal",
+]

@@ -1,40 +1,26 @@
 """A thread of an agent, and the safe way to pause and resume it."""
 
-import warnings
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
-from uuid import UUID
-from weakref import WeakSet
+from typing import Any, TypeAlias
+from uuid import UUID, uuid4
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, MessageLikeRepresentation, convert_to_messages
 from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger
 from agentkit._options import require
 from agentkit._steps import Steps, arun, run
-from agentkit._upstream import Graph
-from agentkit.hitl._running import acall, astream, call, stream
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
-from uuid import uuid4
-
-from langchain_core.messages import BaseMessage, MessageLikeRepresentation, convert_to_messages
-
-from agentkit._errors import AgentConfigError
 from agentkit._upstream import Graph, backend_tools, with_subgraphs
-from agentkit.middlewares.client_tool import Definition, read_definitions
-
+from agentkit.hitl._running import acall, astream, call, stream
 from agentkit.hitl._thread import Thread, ledger_of
 from agentkit.hitl._types import Answer, PendingCall, Turn
+from agentkit.middlewares.client_tool import Definition, read_definitions
 
 _MAX_THREAD_ID_CHARACTERS = 512
 Messages: TypeAlias = str | BaseMessage | Sequence[MessageLikeRepresentation]
 ClientTools: TypeAlias = Sequence[Mapping[str, Any]] | None
-
-
 
 
 class Conversation:
@@ -76,7 +62,12 @@ class Conversation:
         is_a_name = isinstance(user, str) and user.strip() and "\0" not in user
         require(user is None or is_a_name, "Conversation's user", "a name, as text")
         self._user = user
-        self._agent, self._thread_id, self._ledger, self._context = agent, name, ledger_of(agent, ledger), context
+        self._agent, self._thread_id, self._ledger, self._context = (
+            agent,
+            name,
+            ledger_of(agent, ledger),
+            context,
+        )
 
     def send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
         """Run the agent on a new message, first cancelling anything that is still open.

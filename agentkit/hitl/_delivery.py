@@ -28,7 +28,8 @@ def takes_deliveries(agent: Graph) -> bool:
 
 
 def delivery_messages(record: CallRecord) -> list[Any]:
-    assert (question := record.detached)
+    question = record.detached
+    assert question is not None
     text = f"{_NOTES[question.kind].format(record.name)} Its result follows. Tell the user."
     note = add_notification_metadata(HumanMessage(text, id=str(uuid4())), source=DELIVERY_SOURCE)
     is_proposed = question.kind == "review" and record.proposed_args is not None
@@ -45,7 +46,12 @@ def told_without_a_run(record: CallRecord, view: ThreadView) -> Steps[dict[str, 
     call = Call(ExecutionInfo("", "", ""), messages[-1].tool_calls[0], origin, None, view.store)
     result: Any = call.refusal() or call.close(IN_REVIEW, "This agent cannot run the call.")
     result.id = str(uuid4())
-    layers = (each for inner in with_subgraphs(graph) for each in layers_in(inner.channels).values())
+    layers = (
+        each for inner in with_subgraphs(graph) for each in layers_in(inner.channels).values()
+    )
     audit = next((each for each in layers if isinstance(each, AuditMiddleware)), None)
     entries = yield from entries_outside_a_run(audit, call, result, view.top.values)
-    return {"messages": [*messages, result], **({"audit": entries} if "audit" in graph.channels else {})}
+    return {
+        "messages": [*messages, result],
+        **({"audit": entries} if "audit" in graph.channels else {}),
+    }

@@ -2,12 +2,18 @@
 
 from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, delivery_id
-from agentkit._messages import APPROVED_KEY, DELIVERY_SOURCE, REVIEW_KEY, latest_calls, signed_status
+from agentkit._messages import (
+    APPROVED_KEY,
+    DELIVERY_SOURCE,
+    REVIEW_KEY,
+    latest_calls,
+    signed_status,
+)
 from agentkit.hitl._view import ThreadView
 
 
 def learn_from_the_thread(record: CallRecord, view: ThreadView, *, is_behind: bool) -> None:
-    """If the thread shows that a call has run, say so. If it cannot show, the outcome is unknown."""
+    """Note a result that the thread shows. If it has lost the call, the outcome is unknown."""
     messages, result = view.top.messages, None
     for n, reply in enumerate(messages):
         is_delivery = reply.response_metadata.get(DELIVERY_SOURCE) == record.key

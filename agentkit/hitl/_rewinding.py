@@ -5,16 +5,19 @@ from collections.abc import Iterator, Sequence
 from langchain_core.messages import (
     AIMessage,
     BaseMessage,
-    HumanMessage,
     ToolMessage,
-    get_notification_metadata,
 )
 
 from agentkit._errors import AgentConfigError, NotAllowedError
-from agentkit._messages import APPROVED_KEY, DELIVERY_SOURCE, OUTCOME_KEY, message_in
-from agentkit._text import shorten
 from agentkit._ledger import sql
-from agentkit._messages import users_messages
+from agentkit._messages import (
+    APPROVED_KEY,
+    DELIVERY_SOURCE,
+    OUTCOME_KEY,
+    message_in,
+    users_messages,
+)
+from agentkit._text import shorten
 from agentkit.hitl._view import ThreadView
 
 
@@ -74,8 +77,7 @@ def _effects(view: ThreadView, dropped: list[BaseMessage]) -> Iterator[str]:
         m.tool_call_id for m in view.top.messages[: -len(dropped)] if isinstance(m, ToolMessage)
     }
     view.store.read(sql.READ_ALL)
-    for record in view.store.matching(lambda record: record.attempt):
-        assert (attempt := record.attempt)
+    for name, attempt in [(r.name, r.attempt) for r in view.store.records.values() if r.attempt]:
         if "turn" in attempt:
             is_dropped = attempt["turn"] in turns
         else:  # format 1 does not say when, so it counts unless its result is kept
@@ -83,4 +85,4 @@ def _effects(view: ThreadView, dropped: list[BaseMessage]) -> Iterator[str]:
             is_kept = answer is not None and answer.tool_call_id in kept
             is_dropped = not is_kept and bool(results or view.top.snapshot.tasks)
         if is_dropped:
-            yield record.name
+            yield name

@@ -1,7 +1,6 @@
 """Run a thread's graph, sync or async: behind its lock, and with every call held to its record."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
@@ -20,9 +19,24 @@ from agentkit._calls.gate import ToolWatcher, guarded_tool_nodes
 from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, arun, on_a_thread, relay, run
 from agentkit._upstream import (
-    LANGCHAIN_APPROVAL_KEY, TOOLS_NODE, ChainListener, Graph, StoredTask, TaskResult, backend_tools,
-    fires_callbacks, is_hook_node, is_inside_a_tool, lone_call, may_stop_tasks, model_turn_start,
-    paused_tasks, sends_in, task_of_event, tool_node, without_unnamed_answer,
+    LANGCHAIN_APPROVAL_KEY,
+    TOOLS_NODE,
+    ChainListener,
+    Graph,
+    StoredTask,
+    TaskResult,
+    backend_tools,
+    fires_callbacks,
+    is_hook_node,
+    is_inside_a_tool,
+    lone_call,
+    may_stop_tasks,
+    model_turn_start,
+    paused_tasks,
+    sends_in,
+    task_of_event,
+    tool_node,
+    without_unnamed_answer,
 )
 from agentkit.hitl._types import Turn
 from agentkit.hitl._view import ThreadView
@@ -86,7 +100,9 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         self._store.confirm_lock()
         self.wrapped.put_writes(config, writes, task_id, task_path)
 
-    async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
+    async def aput_writes(
+        self, config: Any, writes: Any, task_id: str, task_path: str = ""
+    ) -> None:
         await arun(self._store.confirming_lock())
         await self.wrapped.aput_writes(config, writes, task_id, task_path)
 
@@ -133,7 +149,9 @@ class _Guard(ToolWatcher):
         origin, _, state = self._view.open_calls.get(task.task_id, (None, None, None))
         if (state and is_guarded(state.graph)) or not (origin or task.task_id in self._run.paused):
             return
-        call = Call(task, proposed, origin or self._origin_of(task.task_id), self._run, self._run.store)
+        call = Call(
+            task, proposed, origin or self._origin_of(task.task_id), self._run, self._run.store
+        )
         tool = backend_tools(state and state.graph).get(proposed["name"])
         call.channels = state.graph.channels if state else {}
         if getattr(tool, "return_direct", False):
@@ -183,9 +201,15 @@ class _Siblings(ChainListener):
         self._answered: dict[UUID, UUID | None] = {}
         """The running tasks that carry out an answer, each with the run of its graph."""
 
-    async def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+    async def on_chain_start(
+        self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any
+    ) -> None:
         task, call = task_of_event(kwargs.get("metadata")), lone_call(inputs)
-        if task and call and (task.task_id in self._run.paused or call["id"] in self._run.delivery_ids):
+        if (
+            task
+            and call
+            and (task.task_id in self._run.paused or call["id"] in self._run.delivery_ids)
+        ):
             self._answered[run_id] = kwargs.get("parent_run_id")
 
     async def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
@@ -314,5 +338,3 @@ def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
 async def _stop(task: asyncio.Task[Any]) -> None:
     if task.cancel():
         await asyncio.wait([task])
-
-

@@ -7,8 +7,7 @@ from langchain_core.messages import BaseMessage
 from agentkit._steps import Steps, Wait, either
 from agentkit._upstream import Graph, is_a_summary
 from agentkit.hitl._thread import thread_config
-from agentkit.hitl._view import GraphState
-from agentkit.hitl._view import ThreadView
+from agentkit.hitl._view import GraphState, ThreadView
 
 _PAGE = 16
 
@@ -53,7 +52,8 @@ def _page_before(state: GraphState, thread_id: str) -> Wait:
 
     def read() -> list[GraphState]:
         return [
-            GraphState(graph, s) for s in graph.get_state_history(config, before=before, limit=_PAGE)
+            GraphState(graph, s)
+            for s in graph.get_state_history(config, before=before, limit=_PAGE)
         ]
 
     async def aread() -> list[GraphState]:

@@ -17,15 +17,29 @@ from agentkit._calls.answers import invalid_answer, read_answer
 from agentkit._calls.arguments import InvalidArguments
 from agentkit._calls.call import RUN_KEY, Abort, Run, could_not_run
 from agentkit._calls.gate import ledger_in
-from agentkit._errors import AgentConfigError, InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._errors import (
+    AgentConfigError,
+    InvalidAnswerError,
+    NotAllowedError,
+    StaleAnswerError,
+    ThreadBusyError,
+)
 from agentkit._ledger import Ledger, sql
-from agentkit._ledger.record import CallRecord, Question, timestamp
+from agentkit._ledger.record import CallRecord, timestamp
 from agentkit._ledger.store import Change, ThreadStore
 from agentkit._messages import turn_of
 from agentkit._model_calls import is_refused_request
 from agentkit._steps import Steps, Wait, either
 from agentkit._text import explain, shorten
-from agentkit._upstream import Graph, lone_call, model_turn_end, refuses_checkpoints, sends_in, task_namespace, with_subgraphs
+from agentkit._upstream import (
+    Graph,
+    lone_call,
+    model_turn_end,
+    refuses_checkpoints,
+    sends_in,
+    task_namespace,
+    with_subgraphs,
+)
 from agentkit.hitl._closing import cancelled_results, last_writes
 from agentkit.hitl._delivery import delivery_messages, takes_deliveries, told_without_a_run
 from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
@@ -146,12 +160,14 @@ class Thread:
         agent, reads, config = self.agent, self._reads, thread_config(self.id)
         for each in (reads.spare, reads.latest, reads.paused, reads.sends):
             each.clear()
-        top = GraphState(agent, (yield either(agent.get_state, agent.aget_state, config, subgraphs=True)))
+        top = GraphState(
+            agent, (yield either(agent.get_state, agent.aget_state, config, subgraphs=True))
+        )
         view = ThreadView(top, self.store, dict(reads.sends))
         if view.is_idle:  # or reading has applied its tasks' writes, and more may be stored
             reads.spare |= reads.latest
         keys = []
-        for state, task in ((state, task) for state in top.walk() for task in state.open_tasks):
+        for state, task in [(each, task) for each in top.walk() for task in each.open_tasks]:
             if task.state is None and len(task.interrupts) > 1:  # they arrive in any order
                 config = thread_config(self.id, checkpoint_ns=task_namespace(state.namespace, task))
                 saved = yield either(self._saver.get_tuple, self._saver.aget_tuple, config)
@@ -263,7 +279,9 @@ class Thread:
         yield from self.mark()
         # From here on a crash cannot lose the answers, and no others can replace them.
         yield Wait(partial(self.store.change_all, changes))
-        view = yield from self._run_graph(view, deliver=[p.id for p, _ in matched], one_step=one_step)
+        view = yield from self._run_graph(
+            view, deliver=[p.id for p, _ in matched], one_step=one_step
+        )
         return view if one_step else (yield from self._finish(view))
 
     def _accepting(self, view: ThreadView, pause: Pause, answer: Answer) -> Change:
@@ -325,11 +343,11 @@ class Thread:
     def _rest(self, view: ThreadView) -> Steps[None]:
         """The run has gone as far as it can, so sweeps owe it only what is undelivered."""
         yield from self._leave_behind(view)
-        for record in self.store.matching(lambda record: record.is_live and record.for_staff):
-            assert (question := (changed := deepcopy(record)).for_staff)
-            is_owed = question is changed.undelivered and question.delivery_id not in view.delivery_ids
-            question.due_at = question.closed_at if is_owed else None
-            if changed != record and record.version:
+        for record in self.store.matching(lambda record: record.version and record.is_live):
+            if question := (changed := deepcopy(record)).for_staff:
+                is_away = question.delivery_id not in view.delivery_ids
+                question.due_at = question.closed_at if is_away and changed.undelivered else None
+            if changed != record:
                 yield Wait(partial(self.store.save, changed, record))  # a newer decision stays due
         row = self.store.row
         row.intent, row.intent_target, row.is_waiting = None, None, bool(view.unanswered)
@@ -359,7 +377,9 @@ class Thread:
         )
         # Our own questions find their answers in the ledger. LangGraph hands out the others'.
         answered = (pause.question for pause in view.answered if pause.id in deliver)
-        answers = {q.interrupt_id: q.as_replayed() for q in answered if q.is_positional and not q.asker}
+        answers = {
+            q.interrupt_id: q.as_replayed() for q in answered if q.is_positional and not q.asker
+        }
         options = {
             "config": thread_config(
                 self.id, **{RUN_KEY: run}, **({CLOSING_KEY: True} if closing else {})
@@ -459,13 +479,13 @@ class Thread:
             view = yield from self.view()
         return view
 
-    def _update(self, state: GraphState, values: Any, as_node: str, *, closing: bool = True) -> Wait:
+    def _update(
+        self, state: GraphState, values: Any, as_node: str, *, closing: bool = True
+    ) -> Wait:
         self._reads.spare.clear()
         marks = {CLOSING_KEY: True} if closing else {}
         config = thread_config(self.id, checkpoint_ns=state.namespace, **marks)
         return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
-
-
 
 
 def refuse_if_with_staff(view: ThreadView) -> None:
@@ -489,7 +509,9 @@ def _match(view: ThreadView, answers: Sequence[Answer]) -> list[tuple[Pause, Ans
     for answer in answers:
         if review := with_staff.get(answer.id):
             name = review.asked["name"]
-            raise NotAllowedError(f"The call to {name!r} is for staff to decide, through Inbox.decide().")
+            raise NotAllowedError(
+                f"The call to {name!r} is for staff to decide, through Inbox.decide()."
+            )
         if answer.id not in pauses:
             raise StaleAnswerError(
                 f"Question {shorten(repr(answer.id), 80)} is not open on this thread: it has been "

@@ -148,8 +148,12 @@ class ThreadView:
     def is_closing(self) -> bool:
         """Whether a crash or an error cut a cancellation short."""
         row = self.store.row
-        is_meant = row.intent and (row.intent != "cancel" or row.intent_target == self.top.checkpoint_id)
-        return not self.is_idle and bool(is_meant or CLOSING_KEY in (self.top.snapshot.metadata or {}))
+        is_meant = row.intent and (
+            row.intent != "cancel" or row.intent_target == self.top.checkpoint_id
+        )
+        return not self.is_idle and bool(
+            is_meant or CLOSING_KEY in (self.top.snapshot.metadata or {})
+        )
 
     @cached_property
     def open_calls(self) -> dict[str, tuple[Origin, ToolCall, GraphState]]:

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from agentkit._messages import EDIT_KEY, OUTCOME_KEY, OWN_WORDS_KEY
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
-from agentkit.hitl import ThreadView
+from agentkit.hitl._view import ThreadView
 
 _MAX_RESULT_CHARACTERS = 65_536
 # Of a hidden tool's call, result or audit entry. Any other key may quote its arguments.

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Self
 
-from agentkit._clock import move_clock
+from agentkit._ledger.record import move_clock
 
 
 class Clock:

@@ -55,7 +55,7 @@ def clicks(card: Review, dice: random.Random, *, is_new: bool) -> list[Job]:
 def serve(release: Release, world: World, dice: random.Random, counts: Counter[str]) -> None:
     """Until the jobs run out."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "jsonschema", "agentkit._ledger._urls"])
+    processes.set_forkserver_preload([__name__, "jsonschema", "agentkit._ledger.opening"])
 
     def start(place: int) -> Any:
         deployed = replace(release, number=counts["redeploys"])

@@ -12,17 +12,39 @@ from langgraph.types import Command
 
 from ..._calls.arguments import Arguments, InvalidArguments, Parameters
 from ..._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
-from ..._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, arguments_for, final_arguments, take_stored_decision
+from ..._calls.gate import (
+    NOT_AS_REVIEWED,
+    Gate,
+    WrapsToolCalls,
+    arguments_for,
+    final_arguments,
+    take_stored_decision,
+)
 from ..._errors import HookMistakeError
-from ..._ledger import Ledger
-from ..._ledger.record import DECISION_KEY, CallRecord, Question, delivery_id, empty_seats, move_clock, now, standing
-from ..._ledger import sql
+from ..._ledger import Ledger, sql
+from ..._ledger.record import (
+    DECISION_KEY,
+    CallRecord,
+    Question,
+    delivery_id,
+    empty_seats,
+    move_clock,
+    standing,
+)
 from ..._messages import DELIVERY_SOURCE, EDIT_KEY, ToolResult, with_call_ids
 from ..._model_calls import WrapsModelCalls, is_about_signatures
 from ..._options import require
 from ..._steps import Steps, Wait
 from ..._text import plain, to_json
-from ..._upstream import EDIT_NOTICE, default_description, graph_namespace, injected_values, marking, replayed_answers, scheduled_at
+from ..._upstream import (
+    EDIT_NOTICE,
+    default_description,
+    graph_namespace,
+    injected_values,
+    marking,
+    replayed_answers,
+    scheduled_at,
+)
 from ..client_tool import browser_tool
 from ._rules import DECISIONS, MAX_SEATS, ApprovalRule, ApprovalTarget, are_seats, read_rules
 
@@ -118,7 +140,9 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             return call.close("expired", EXPIRED)
         if store := call.store:
             database = yield Wait(lambda: store.database)
-            question.asked["ledger"] = None if database.is_stand_in else (yield Wait(lambda: database.id))
+            question.asked["ledger"] = (
+                None if database.is_stand_in else (yield Wait(lambda: database.id))
+            )
         if seats:
             run = _require_an_inbox(call, request, detach=rule.get("detach", False))
             _address_to_staff(question, seats, call, request, earlier)
@@ -159,7 +183,9 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             return False
         call.run.store.read(sql.READ_REMEMBERED)
         for record in call.run.store.matching(lambda record: record.name == question.asked["name"]):
-            for earlier in (q for q in record.questions if q.is_remembered and q.asker == self.name):
+            for earlier in (
+                q for q in record.questions if q.is_remembered and q.asker == self.name
+            ):
                 question.votes = [earlier.votes[-1] | {"remembered": True}]
                 question.close("approved")
                 call.record.questions.append(question)
@@ -269,7 +295,11 @@ def _address_to_staff(
     earlier: Question | None,
 ) -> None:
     """Approvals of the same arguments carry over from an earlier review."""
-    votes = standing(earlier.votes) if earlier and earlier.seats and earlier.args == question.args else []
+    votes = (
+        standing(earlier.votes)
+        if earlier and earlier.seats and earlier.args == question.args
+        else []
+    )
     question.kind, question.seats = "review", seats
     question.votes = [vote | {"carried": True} for vote in votes]
     is_listed = any(tool.name == request.tool_call["name"] for tool in request.runtime.tools)
@@ -332,7 +362,9 @@ def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
     parameters, args = _parameters_of(request), request.tool_call["args"]
     last = next((q for q in reversed(call.decisions) if q.asker or q.edit is not None), None)
     if last and not last.asker and (call.approval or args == last.asked["args"]):
-        return (yield from arguments_for(call, last, parameters))  # LangChain's layer is yet to come
+        return (
+            yield from arguments_for(call, last, parameters)
+        )  # LangChain's layer is yet to come
     if call.approval and call.approval.id not in call.honoured:  # its layer is further in, or gone
         return (yield from final_arguments(call, call.approval, parameters))
     if not call.arguments or args not in (call.arguments.given, call.arguments.shown):

@@ -1,6 +1,5 @@
 """Read and check the arguments of `ApprovalMiddleware`."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, TypedDict, cast, get_args

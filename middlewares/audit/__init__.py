@@ -1,9 +1,9 @@
 """An audit trail in declared state."""
 
+from ._entries import append_entries, append_writes, bound_of
 from ._middleware import AuditMiddleware, AuditState, entries_outside_a_run
 from ._sink import JsonLinesSink
 from ._table import audit_table
-from ._entries import append_entries, append_writes, bound_of
 
 __all__ = [
     "AuditMiddleware",

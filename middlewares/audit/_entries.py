@@ -1,29 +1,21 @@
 """Audit entries, which are plain JSON dicts, masked and bounded; and how they add up to a trail."""
 
-from typing import Any
-from uuid import UUID, uuid4
-
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.outputs import LLMResult
-
-from ..._errors import LimitExceededError
-from ..._text import describe, plain
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
-from typing import Any, TypedDict
-
-
 import json
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any, TypeAlias, TypedDict
+from uuid import UUID, uuid4
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolCall, ToolMessage
+from langchain_core.outputs import LLMResult
 from langgraph.config import get_config
 
+from ..._errors import LimitExceededError
 from ..._text import describe, plain, shorten, to_json
 
 Entry: TypeAlias = dict[str, Any]

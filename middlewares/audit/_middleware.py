@@ -10,6 +10,7 @@ from functools import partial, wraps
 from types import new_class
 from typing import Annotated, Any, NotRequired
 
+from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import (
     AgentMiddleware,
     AgentState,
@@ -23,8 +24,8 @@ from langchain_core.messages import AnyMessage, ToolCall, ToolMessage
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
-from ..._calls.gate import Gate, WrapsToolCalls
 from ..._calls.call import Call, current_run
+from ..._calls.gate import Gate, WrapsToolCalls
 from ..._errors import AgentConfigError
 from ..._messages import (
     OUTCOME_KEY,
@@ -37,20 +38,24 @@ from ..._messages import (
 )
 from ..._model_calls import WrapsModelCalls, refusal_in, watching
 from ..._options import is_count, is_plain_function, require
-from ..._placement import Placements
+from ..._placement import Placement, Placements
 from ..._state import OUTPUT_ONLY, PRIVATE
 from ..._steps import Steps, Wait, arun, run
 from ..._text import plain
-from ..._upstream import marking, add_hooks, is_a_decision
-from ._entries import Entry, Mask, Stopwatch, tool_details
-from ._entries import ModelCalls
-from langchain.agents import middleware as built_ins
-
-from ..._placement import Placement
+from ..._upstream import add_hooks, is_a_decision, marking
 from ..approval import ApprovalMiddleware
 from ..tool_policy import ToolPolicyMiddleware
-
-from ._entries import append_entries, bound_of, last_round, merge_rounds
+from ._entries import (
+    Entry,
+    Mask,
+    ModelCalls,
+    Stopwatch,
+    append_entries,
+    bound_of,
+    last_round,
+    merge_rounds,
+    tool_details,
+)
 
 logger = logging.getLogger("agentkit")
 

@@ -1,19 +1,9 @@
 """Tools that run in the browser."""
 
-import asyncio
 import logging
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any, Self
-
-from langgraph.channels import LastValue
-
-from ..._errors import AgentConfigError
-from ..._upstream import Graph, backend_tools
-from ._definitions import Definition, read_definitions
-
-
-from collections.abc import Mapping
-from typing import Annotated, Any, NotRequired
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, NotRequired, Self
 
 from langchain.agents.middleware import (
     AgentState,
@@ -25,22 +15,18 @@ from langchain.agents.middleware import (
 from langchain.agents.structured_output import AutoStrategy, ToolStrategy
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
-from langgraph.types import Command, interrupt
-from pydantic import AfterValidator, WithJsonSchema
+from langgraph.channels import LastValue
+from langgraph.types import Command
 
-from ..._calls.call import Call
+from ..._calls.call import Call, current_run
 from ..._calls.gate import Gate, WrapsToolCalls
-from ..._calls.call import current_run
-from functools import partial
-from ..._steps import Wait, arun, run
-from ..._errors import HookMistakeError
-from ..._json_schema import mismatches
+from ..._errors import AgentConfigError, HookMistakeError
+from ..._json_schema import IN_PAGE, mismatches
 from ..._messages import ToolResult, error_message, with_call_ids
 from ..._model_calls import WrapsModelCalls, permitted, tool_name
-from ..._steps import Steps, pass_on
-from ..._text import checked_json
-from ..._upstream import interrupt_id
-from ._definitions import Definition, name_clash
+from ..._steps import Steps, Wait, arun, pass_on, run
+from ..._upstream import Graph, backend_tools
+from ._definitions import Definition, name_clash, read_definitions
 from ._refusals import offering
 
 logger = logging.getLogger("agentkit")
@@ -110,7 +96,11 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
         declared, conversation = request.state.get("client_tools"), current_run()
         update: Command[Any] | None = None
-        if declared is not None and conversation and conversation.client_tools not in (None, declared):
+        if (
+            declared is not None
+            and conversation
+            and conversation.client_tools not in (None, declared)
+        ):
             declared = conversation.client_tools
             update = Command(update={"client_tools": declared})
         offered = yield from permitted(_offered(declared, request) if declared is not None else [])
@@ -159,9 +149,8 @@ def browser_tool(request: ToolCallRequest) -> BaseTool | None:
 def declared_tool(state: Mapping[str, Any], name: str) -> "_ClientTool | None":
     for each in state.get("client_tools") or ():
         if each["name"] == name:
-            return _ClientTool(
-                name=name, description=each["description"], args_schema=each["parameters"]
-            )
+            schema = each["parameters"] | {IN_PAGE: True}
+            return _ClientTool(name=name, description=each["description"], args_schema=schema)
     return None
 
 

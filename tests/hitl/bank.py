@@ -29,7 +29,7 @@ from tests.support import LOCATE, build, get_weather
 # A fork server imports LangChain once, so that hundreds of processes stay quick.
 if "forkserver" in multiprocessing.get_all_start_methods():
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "jsonschema", "agentkit._ledger._urls"])
+    processes.set_forkserver_preload([__name__, "jsonschema", "agentkit._ledger.opening"])
 else:
     processes = multiprocessing.get_context("spawn")
 

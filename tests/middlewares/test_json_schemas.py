@@ -82,7 +82,6 @@ def test_what_cannot_be_judged_does_not_block_the_chat(schema):
     assert turn.pending or turn.text == "好。"
 
 
-@pytest.mark.xfail(strict=True, reason="declared_tool does not mark its schema IN_PAGE yet")
 @pytest.mark.parametrize("approval", [[], [ApprovalMiddleware("go")]], ids=["alone", "approved"])
 @UNJUDGED
 def test_what_cannot_be_judged_is_left_to_the_page(schema, approval):

@@ -4,16 +4,18 @@ from typing import Any
 
 import ag_ui.core as ui
 
+from agentkit._calls.answers import arguments_schema
 from agentkit._errors import InvalidAnswerError
 from agentkit._json_schema import mismatches
 from agentkit._text import plain
-from agentkit.hitl import Answer, Question, arguments_schema
+from agentkit.hitl import Answer
+from agentkit.hitl._view import Pause
 from agentkit.server._agui.transcript import Transcript
 from agentkit.server._exposure import Exposure
 
 
-def interrupt_of(question: Question, transcript: Transcript, exposure: Exposure) -> ui.Interrupt:
-    call, schema = question.call, question.interrupt.response_schema
+def interrupt_of(pause: Pause, transcript: Transcript, exposure: Exposure) -> ui.Interrupt:
+    call, schema = pause.call, pause.question.schema
     if call.kind == "interrupt":
         return ui.Interrupt(
             id=call.id,
@@ -38,7 +40,11 @@ def interrupt_of(question: Question, transcript: Transcript, exposure: Exposure)
         expires_at=call.expires_at.isoformat() if call.expires_at else None,
         metadata={**exposure.masked(details), "allowedDecisions": allowed}
         | ({"canRemember": True} if call.can_remember else {})
-        | ({"argsSchema": form} if not is_hidden and (form := arguments_schema(schema)) else {}),
+        | (
+            {"argsSchema": form}
+            if not is_hidden and (form := arguments_schema(pause.question))
+            else {}
+        ),
     )
 
 
@@ -54,8 +60,8 @@ def _decision_schema(allowed: list[str], *, can_remember: bool) -> dict[str, Any
     return {"type": "object", "properties": properties, "required": ["approved"]}
 
 
-def answer_to(question: Question, payload: Any, reviewer: str, exposure: Exposure) -> Answer:
-    call = question.call
+def answer_to(pause: Pause, payload: Any, reviewer: str, exposure: Exposure) -> Answer:
+    call = pause.call
     if (schema := _batched_schema(call.value)) and (problems := mismatches(schema, payload)):
         raise InvalidAnswerError(
             'A batched approval takes {"decisions": [{"type": "approve"}, ...]}, with one decision '
@@ -75,7 +81,7 @@ def answer_to(question: Question, payload: Any, reviewer: str, exposure: Exposur
     if edited == {} and call.name in exposure.hidden_tools:  # the blank that the page was shown
         edited = None
     # A page may send back the call as it was streamed, without the tool's defaults.
-    proposed = question.interrupt.value.get("given_args", call.args)
+    proposed = pause.question.asked.get("given_args", call.args)
     is_same = edited in (call.args, proposed) and call.args | edited == call.args
     if edited is None or (is_same and "approve" in call.allowed_decisions):
         return call.approve(by=reviewer, remember=payload.get("remember") is True)

@@ -9,15 +9,13 @@ from fastapi import HTTPException
 from langchain_core.messages import AIMessage, HumanMessage
 
 from agentkit._errors import AgentConfigError, AgentKitError, InvalidAnswerError
+from agentkit._ledger import sql
+from agentkit._messages import users_messages
 from agentkit._text import shorten
 from agentkit._upstream import Graph
-from agentkit.hitl import (
-    Answer,
-    Records,
-    ThreadView,
-    checked_client_tools,
-    users_messages,
-)
+from agentkit.hitl import Answer
+from agentkit.hitl._conversation import checked_client_tools
+from agentkit.hitl._view import ThreadView
 from agentkit.middlewares.client_tool import Definition
 from agentkit.server._agui.attachments import large_attachments, text_in, users_message
 from agentkit.server._agui.interrupts import answer_to
@@ -86,58 +84,22 @@ def check_ids(name: str, *ids: str) -> None:
         raise HTTPException(422, f"{name} must be 1 to {MAX_ID_CHARACTERS} printable characters.")
 
 
-class Receipts:
-    """Which of a client's messages have started a turn, even once they are summarized away.
-
-    Written before the turn, which may summarize its own message and then die. Each has a second
-    row that names the checkpoint it was written at. While the thread is still there the message
-    was never stored, and so is still new.
-    """
-
-    def __init__(self, records: Records, view: ThreadView) -> None:
-        self._records = records
-        self._checkpoint = view.top.snapshot.config["configurable"].get("checkpoint_id", "")
-
-    def write(self, message_ids: Collection[str]) -> None:
-        keys = self._keys(message_ids)
-        self._records.receive(keys - self._records.received(keys))
-
-    def repeated(self, message_ids: Collection[str]) -> set[str]:
-        found = self._records.received(self._keys(message_ids))
-        started = {key for key in message_ids if key in found and self._here(key) not in found}
-        return started | self._records.deleted(message_ids)
-
-    def is_a_new_run(self, run_id: str) -> bool:
-        key = f"\t{run_id}"
-        if is_new := not self._records.received([key]):
-            self._records.receive([key])
-        return is_new
-
-    def _keys(self, message_ids: Collection[str]) -> set[str]:
-        return {*message_ids, *map(self._here, message_ids)}
-
-    def _here(self, message_id: str) -> str:
-        return f"{message_id}\t{self._checkpoint}"  # no id holds a tab
-
-
 class Additions:
     """What is new in a request. Reading it may block, for the receipts."""
 
-    def __init__(
-        self, transcript: Transcript, receipts: Receipts, reviewer: str, options: Options
-    ) -> None:
+    def __init__(self, transcript: Transcript, reviewer: str, options: Options) -> None:
         self._run, self._transcript, self._options = transcript.request, transcript, options
         self.messages: list[HumanMessage] = []
         self.answers: list[Answer] = []
         self.warnings: list[str] = []
         self.abandons = self.rewinds = False
-        may_rewind = options.allow_rewind and receipts.is_a_new_run(self._run.run_id)
+        may_rewind = options.allow_rewind and _is_a_new_run(self._run.run_id, transcript.view)
         if may_rewind and (again := _message_to_redo(self._run, transcript.view)):
             self.messages, self.rewinds = [again], True
             return
         uncovered = self._read_resume(reviewer)
         self._read_results()
-        self._read_messages(receipts)
+        self._read_messages()
         if uncovered and self.messages:
             raise RefusedError(
                 f"Interrupt {uncovered[0]} is still open. Resolve or cancel it in `resume`, then "
@@ -157,13 +119,13 @@ class Additions:
                 raise InvalidAnswerError(f"Interrupt {question.id} is both resolved and cancelled.")
             if question and entry.status == "cancelled":
                 self.abandons = True
-            elif question and not question.is_expired:
+            elif question:
                 exposure = self._options.exposure
                 self.answers.append(answer_to(question, entry.payload, reviewer, exposure))
             else:
                 name = shorten(repr(entry.interrupt_id), 80)
                 self.warnings.append(f"Interrupt {name} is not open, so its answer was skipped.")
-        return [q.id for q in asked.values() if q.id not in statuses and not q.is_expired]
+        return [each for each in asked if each not in statuses]
 
     def _read_results(self) -> None:
         waiting = dict(self._transcript.browser_calls)
@@ -185,11 +147,12 @@ class Additions:
                 answer = call.result if message.error is None else call.error
                 self.answers.append(answer(message.error or text_in(message)))
 
-    def _read_messages(self, receipts: Receipts) -> None:
+    def _read_messages(self) -> None:
         sent, known = self._run.messages, {message.id for message in self._transcript.stored}
         start = max((n + 1 for n, message in enumerate(sent) if message.id in known), default=0)
         unknown = {m.id: m for m in sent[start:] if isinstance(m, ui.UserMessage)}
-        repeated = receipts.repeated(unknown.keys()) if unknown else set()
+        view = self._transcript.view
+        repeated = view.store.received(unknown, view.top.checkpoint_id or "")
         for message in (m for m in unknown.values() if m.id not in repeated):
             if not self._options.accept_media:
                 self._warn_of_media(message)
@@ -200,6 +163,19 @@ class Additions:
         parts = () if isinstance(message.content, str) else message.content
         if dropped := sorted({part.type for part in parts} - {"text"}):
             self.warnings.append(f"Only text is passed on; dropped: {', '.join(dropped)}.")
+
+
+def _is_a_new_run(run_id: str, view: ThreadView) -> bool:
+    keys = [f"\t{run_id}"]  # no message's id holds a tab
+    if is_new := not view.store.received(keys, ""):
+        view.store.receive(keys)
+    return is_new
+
+
+def _went_to_staff(message: HumanMessage, view: ThreadView) -> bool:
+    """A second send looks just like a regenerate, and must not undo what staff have done."""
+    view.store.read(sql.READ_ALL)
+    return bool(view.store.matching(lambda record: record.turn == message.id and record.for_staff))
 
 
 def _message_to_redo(run: ui.RunAgentInput, view: ThreadView) -> HumanMessage | None:
@@ -215,7 +191,8 @@ def _message_to_redo(run: ui.RunAgentInput, view: ThreadView) -> HumanMessage | 
     stored = said[place]
     text = text_in(sent).removesuffix(large_attachments(stored))
     if not text.strip() or text == stored.text:
-        return stored if stored is said[-1] else None  # or else it is a stale tab's
+        # An earlier message is a stale tab's.
+        return stored if stored is said[-1] and not _went_to_staff(stored, view) else None
     if isinstance(stored.content, str):
         return HumanMessage(text, id=stored.id)
     attached = [b for b in stored.content if isinstance(b, dict) and "text" not in b]

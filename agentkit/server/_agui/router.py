@@ -9,12 +9,16 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from agentkit._errors import AgentConfigError, ThreadBusyError
-from agentkit._ledger import Ledger, index_in
+from agentkit._ledger import Ledger, sql
+from agentkit._ledger.record import CallRecord, Question, empty_seats
+from agentkit._ledger.store import ThreadStore
 from agentkit._options import require, seconds
-from agentkit._state import has_any_approval
 from agentkit._text import shorten
-from agentkit._upstream import Graph, backend_tools, with_subgraphs
-from agentkit.hitl import Case, Cases, Thread, acall, call, checked_saver, checked_thread_id
+from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
+from agentkit.hitl._conversation import checked_saver, checked_thread_id
+from agentkit.hitl._running import acall, call
+from agentkit.hitl._thread import Thread, ledger_of
+from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server._agui.request import Options, check_ids, parse
 from agentkit.server._agui.run import Run
 from agentkit.server._exposure import Exposure
@@ -46,13 +50,14 @@ def agui_router(
 ) -> APIRouter:
     """A router that serves the agent's threads to AG-UI 1.0 clients at `POST path`.
 
+    `GET path/reviews` and `POST path/reviews/withdraw` are for what a thread has with staff.
+
     Args:
         agent: A compiled graph with a checkpointer, sync or async.
         identify: Returns who is calling, or `None` for a 401. The identity scopes thread ids, is
             the thread's `user`, and names the reviewer in the audit.
             It may be async, and may raise `HTTPException`.
-        ledger: Needed with a durable checkpointer or several workers. It adds `GET path/reviews`
-            and `POST path/reviews/withdraw`, for what a thread has with staff.
+        ledger: Where calls are recorded. Default: in the checkpointer's own database.
         context: Returns the runtime context for a request. It may be async.
         expose_state: State keys to send to the client, such as `["audit"]`.
         expose_errors: Send the client the text of exceptions.
@@ -70,7 +75,7 @@ def agui_router(
         app.include_router(agui_router(agent, identify=lambda request: request.session.get("user")))
         ```
     """
-    saver = checked_saver(agent, ledger)
+    saver, ledger = checked_saver(agent, ledger), ledger_of(agent, ledger)
     are_functions = callable(identify) and (context is None or callable(context))
     require(are_functions, "agui_router's identify and context", "functions of the request")
     unknown = [key for key in expose_state if key not in agent.channels]
@@ -102,20 +107,22 @@ def agui_router(
             thread.page_context = shorten(text, MAX_CONTEXT_CHARACTERS)
         return Run(thread, run, identity, options, is_async=await is_async())
 
-    if not ledger:
-        return router
-    cases = Cases(index_in(ledger, agent.get_name()), saver.serde)
+    def with_staff(thread_id: str) -> dict[str, Any]:
+        store = ThreadStore(ledger, saver, thread_id)
+        store.read()
+        live = store.matching(lambda record: record.for_staff)
+        asked = sorted(((r.for_staff, r) for r in live if r.for_staff), key=lambda e: e[0].asked_at)
+        shown = [_shown(question, record) for question, record in asked]
+        (ended,) = store.database.read(sql.COUNT_ENDED, thread_id=thread_id)[0]
+        return {"reviews": shown, "version": 2 * ended + sum(bool(r.unknown) for r in live)}
 
     @router.get(f"{path.rstrip('/')}/reviews")
     async def list_reviews(request: Request, response: Response, threadId: str) -> dict[str, Any]:
         """What the caller's thread has with staff. `version` changes with each outcome."""
         check_ids("threadId", threadId)
         stored_id = _stored_id(await identity_of(identify, request), threadId)
-        live, version = await run_in_threadpool(cases.of_thread, stored_id)
         response.headers["Cache-Control"] = "no-store"
-        # A review whose outcome is unknown has a second case, which speaks for it.
-        shown = [_shown(case) for case in live if case.outcome is None]
-        return {"reviews": shown, "version": version}
+        return await run_in_threadpool(with_staff, stored_id)
 
     @router.post(f"{path.rstrip('/')}/reviews/withdraw")
     async def withdraw(request: Request, response: Response, threadId: str) -> dict[str, Any]:
@@ -135,16 +142,18 @@ def agui_router(
     return router
 
 
-def _shown(case: Case) -> dict[str, Any]:
+def _shown(question: Question, record: CallRecord) -> dict[str, Any]:
     """Nothing that staff have written or edited, and none of their names."""
-    review = case.shown() if case.kind == "review" else None
+    is_review = question.kind == "review"
     return {
-        "id": case.id,
-        "name": case.name,
-        "toolCallId": review.tool_call_id if review else None,
-        "status": ("open" if review else "unknown") if case.is_open else "decided",
-        "waitingFor": review.waiting_for if review else (),
-        "expiresAt": case.expires_at,
+        "id": question.id,
+        "name": record.name,
+        "toolCallId": question.asked.get("tool_call_id"),
+        "status": ("open" if is_review else "unknown") if question.is_open else "decided",
+        "waitingFor": empty_seats(question.seats, question.votes)
+        if is_review and question.is_open
+        else (),
+        "expiresAt": question.expires_at,
     }
 
 
@@ -154,7 +163,10 @@ def _stored_id(identity: str, name: str) -> str:
 
 
 def _shows_context(graph: Graph) -> bool:
-    return has_any_approval(graph) or any(key in graph.channels for key in _LAYER_KEYS)
+    layers = layers_in(graph.channels).values()
+    return any(isinstance(each, ApprovalMiddleware) for each in layers) or any(
+        key in graph.channels for key in _LAYER_KEYS
+    )
 
 
 def _media_types(patterns: Any) -> tuple[str, ...]:

@@ -19,18 +19,12 @@ from agentkit._model_calls import is_refused_request
 from agentkit._steps import Steps, Wait
 from agentkit._text import describe, to_json
 from agentkit._upstream import Graph, backend_tools
-from agentkit.hitl import (
-    Thread,
-    ThreadView,
-    acall,
-    match_questions,
-    refuse_if_with_staff,
-    start_task,
-    stream,
-    summarized_messages,
-)
+from agentkit.hitl._running import acall, start_task, stream
+from agentkit.hitl._summarized import summarized_messages
+from agentkit.hitl._thread import Thread, refuse_if_with_staff
+from agentkit.hitl._view import ThreadView
 from agentkit.server._agui.live_events import LiveEvents
-from agentkit.server._agui.request import Additions, Options, Receipts, RefusedError
+from agentkit.server._agui.request import Additions, Options, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript
 from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel
@@ -114,15 +108,14 @@ class Run(StreamingResponse):
         yield from self._begin((yield from thread.hold()))
         failure: ui.RunErrorEvent | None = None
         try:
-            receipts = Receipts(thread.records, self._before.view)
-            added = yield Wait(partial(Additions, self._before, receipts, self._user, options))
+            added = yield Wait(partial(Additions, self._before, self._user, options))
             for warning in added.warnings[:_MAX_WARNINGS]:
                 logger.warning("%s", warning)
                 self._emit(ui.CustomEvent(name="warning", value=warning))
             view = yield from self._act(self._before.view, added)
         except Exception as error:
             failure, view = self._error_event(error), (yield from thread.view())
-            if is_refused_request(error) and not (view.pending or view.staff_questions):
+            if is_refused_request(error) and not (view.pending or view.with_staff):
                 view = yield from thread.end(view)  # or each reload would send it again
         now = yield from self._transcript(view)
         snapshot = yield Wait(partial(Snapshot, self._before, now, options.exposure))
@@ -153,17 +146,17 @@ class Run(StreamingResponse):
         if added.messages or added.abandons:  # neither may withdraw a review in passing
             refuse_if_with_staff(view)
         if added.answers:
-            matched = match_questions(view, added.answers)
-            view = yield from thread.answer(view, matched, one_step=bool(added.messages))
+            view = yield from thread.answer(view, added.answers, one_step=bool(added.messages))
         if added.messages:
             given: dict[str, Any] = {"messages": added.messages}
             if "client_tools" in thread.agent.channels:
                 given["client_tools"] = thread.client_tools
-            view = yield from thread.make_way(view)
-            if view.top.snapshot.tasks:  # first, as it moves the checkpoint that receipts name
+            view = yield from thread.clear_for_a_message(view)
+            if not view.is_idle:  # first, as it moves the checkpoint that receipts name
                 view = yield from thread.end(view)
-            receipts = Receipts(thread.records, view)
-            yield Wait(partial(receipts.write, [str(m.id) for m in added.messages]))
+            # Before the turn, which may summarize its own message and then die.
+            ids, checkpoint_id = [str(m.id) for m in added.messages], view.top.checkpoint_id or ""
+            yield Wait(partial(thread.store.receive, ids, checkpoint_id))
             view = yield from thread.start(view, given)
         elif added.abandons:
             view = yield from thread.end(view)
@@ -191,7 +184,7 @@ class Run(StreamingResponse):
         return ui.RunErrorEvent(code=code, message=message)
 
     def _transcript(self, view: ThreadView) -> Steps[Transcript]:
-        summarized = yield from summarized_messages(self._thread, view)
+        summarized = yield from summarized_messages(view)
         return Transcript(view, summarized, self._request)
 
     def _show(self, message: BaseMessage) -> None:

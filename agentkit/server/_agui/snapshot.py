@@ -10,10 +10,9 @@ from typing import Any
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
 
-from agentkit._messages import EDIT_KEY, OUTCOME_KEY, signed_status
+from agentkit._messages import EDIT_KEY, OUTCOME_KEY, signed_status, users_messages
 from agentkit._text import shorten, to_json
 from agentkit._upstream import reports_a_call_limit
-from agentkit.hitl import users_messages
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
 from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id

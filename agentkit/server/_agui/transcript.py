@@ -6,7 +6,8 @@ import ag_ui.core as ui
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall
 
 from agentkit._messages import every_call
-from agentkit.hitl import PendingCall, Question, ThreadView
+from agentkit.hitl import PendingCall
+from agentkit.hitl._view import Pause, ThreadView
 from agentkit.server._exposure import stored_messages
 
 HANDOVER = "-handover-"
@@ -44,18 +45,18 @@ class Transcript:
         self.browser_tools = {t["name"] for t in stored_tools}
         self.browser_tools.update(tool.name for tool in request.tools or ())
         self.call_id_of = self._match_questions()
-        self.interrupts: list[Question] = []
-        self.browser_calls: dict[str, Question] = {}
+        self.interrupts: list[Pause] = []
+        self.browser_calls: dict[str, Pause] = {}
         """Those that have passed validation, policy and approval. A tool message answers each."""
         self.with_staff: list[str] = []
-        for question in view.unanswered:
-            call_id = self.call_id_of.get(question.id)
-            if question.is_for_staff:
+        for pause in view.unanswered:
+            call_id = self.call_id_of.get(pause.id)
+            if pause.question.is_for_staff:
                 self.with_staff += [call_id] if call_id else []
-            elif call_id and question.call.kind == "client_tool":
-                self.browser_calls[call_id] = question
+            elif call_id and pause.call.kind == "client_tool":
+                self.browser_calls[call_id] = pause
             else:
-                self.interrupts.append(question)
+                self.interrupts.append(pause)
 
     def claim_id(self, provided: str | None, message_id: str | None, position: int) -> str:
         """AG-UI needs call ids that are unique in the thread, which providers do not promise."""
@@ -69,8 +70,8 @@ class Transcript:
     def _match_questions(self) -> dict[str, str]:
         """The wire id of each open question's call. A sub-agent's calls have none."""
         free, matched = dict(self.open_calls), {}
-        for question in (q for q in self.view.unanswered if q.is_own_call):
-            asked = question.call
+        for pause in (q for q in self.view.unanswered if q.is_own_call):
+            asked = pause.call
             wanted = asked.tool_call_id, asked.name
             if same := [k for k, call in free.items() if (call["id"], call["name"]) == wanted]:
                 matched[asked.id] = next((k for k in same if _fits(free[k], asked)), same[0])

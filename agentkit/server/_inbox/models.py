@@ -9,9 +9,14 @@ from fastapi import HTTPException
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from agentkit._calls.answers import arguments_schema, can_approve
+from agentkit._inbox.reviews import Cursor, Listed
+from agentkit._ledger.record import CallRecord, person
+from agentkit._messages import users_messages
 from agentkit._text import shorten
 from agentkit._upstream import default_description, without_the_call
-from agentkit.hitl import Answer, Case, Place, Reviewer, ThreadView, users_messages
+from agentkit.hitl import Answer
+from agentkit.hitl._view import ThreadView
 from agentkit.server._exposure import MEDIA_BLOCKS, Exposure, stored_messages
 
 _MAX_CHARACTERS = 2_000  # of each message that a reviewer is shown
@@ -25,6 +30,17 @@ class _Model(BaseModel):
 class InboxCaller(_Model):
     name: str
     roles: list[str]
+
+    def may_see(self, listed: Listed) -> bool:
+        question, is_their_own = listed.question, person(self.name) == person(listed.record.user)
+        # An edit that sheds a seat does not hide the review from those who were asked.
+        seats = {*question.seats, *question.asked.get("reviewers", ())}
+        return not seats or not (is_their_own or seats.isdisjoint(self.roles))
+
+    def can_decide(self, listed: Listed) -> bool:
+        review, user = listed.question, listed.record.user
+        is_open = review.is_open and not review.is_overdue
+        return is_open and can_approve(review, user, self.name, self.roles)
 
 
 class InboxVote(_Model):
@@ -74,17 +90,17 @@ class InboxReview(_Listed):
     """The JSON Schema of `args`."""
 
     @classmethod
-    def of(cls, case: Case, reviewer: Reviewer, **more: Any) -> Self:
-        review = case.shown()
+    def of(cls, listed: Listed, caller: InboxCaller, **more: Any) -> Self:
+        review = listed.as_review()
         if review.description == _STOCK_DESCRIPTION:  # it tells a reviewer nothing
             more["description"] = ""
-        if case.is_overdue:  # it takes no decision, though no sweep has closed it yet
+        if listed.question.is_overdue:  # it takes no decision, though no sweep has closed it yet
             more |= {"status": "expired", "waiting_for": []}
         return cls(
             **vars(review) | more,
-            can_decide=reviewer.can_decide(case),
-            args_schema=case.args_schema,
-            cursor=_cursor(case.closed_at or case.asked_at, case.card),
+            can_decide=caller.can_decide(listed),
+            args_schema=arguments_schema(listed.question),
+            cursor=_cursor(review.closed_at or review.asked_at, review.id),
         )
 
 
@@ -104,8 +120,9 @@ class InboxUnknownCall(_Listed):
     found_at: datetime
 
     @classmethod
-    def of(cls, case: Case) -> Self:
-        return cls(**vars(case.shown_as_unknown()), cursor=_cursor(case.asked_at, case.card))
+    def of(cls, listed: Listed) -> Self:
+        call = listed.as_unknown_call()
+        return cls(**vars(call), cursor=_cursor(call.found_at, call.id))
 
 
 class InboxDecision(_Model):
@@ -160,11 +177,11 @@ class InboxProblem(_Model):
     """The arguments of an edit that were refused."""
 
 
-def _cursor(time: datetime, card: str) -> str:
-    return f"{time.astimezone(UTC):%Y%m%dT%H%M%S.%fZ}-{card}"
+def _cursor(time: datetime, id: str) -> str:
+    return f"{time.astimezone(UTC):%Y%m%dT%H%M%S.%fZ}-{id}"
 
 
-def place_of(cursor: str | None) -> Place | None:
+def place_of(cursor: str | None) -> Cursor | None:
     if cursor is None:
         return None
     if parts := re.fullmatch(r"(2[0-9T.]+Z)-([0-9A-Za-z]+)", cursor):
@@ -173,11 +190,11 @@ def place_of(cursor: str | None) -> Place | None:
     raise HTTPException(422, "`after` must be the `cursor` of the previous page's last item.")
 
 
-def messages_before(case: Case, view: ThreadView) -> list[InboxMessage]:
+def messages_before(record: CallRecord, view: ThreadView) -> list[InboxMessage]:
     """No tool's result, and nothing said since: a role covers the call, not the whole thread."""
     return [
         InboxMessage(role="assistant" if is_ai else "user", text=shorten(text, _MAX_CHARACTERS))
-        for message in _up_to_the_call(case, stored_messages(view))
+        for message in _up_to_the_call(record, stored_messages(view))
         if ((is_ai := isinstance(message, AIMessage)) or users_messages([message]))
         and (text := _text_of(message)).strip()
     ]
@@ -188,14 +205,14 @@ def _text_of(message: BaseMessage) -> str:
     return "".join(f"[{kind}] " for kind in kinds) + Exposure().text_of(message)
 
 
-def _up_to_the_call(case: Case, messages: list[BaseMessage]) -> list[BaseMessage]:
-    start = next((i for i, m in enumerate(messages) if m.id == case.turn), None)
+def _up_to_the_call(record: CallRecord, messages: list[BaseMessage]) -> list[BaseMessage]:
+    start = next((i for i, m in enumerate(messages) if m.id == record.turn), None)
     if start is None:  # rewound, or summarized away
         return []
     for end, message in enumerate(messages[start + 1 :], start + 2):
         if isinstance(message, HumanMessage):
             break
         calls = message.tool_calls if isinstance(message, AIMessage) else []
-        if any(call["id"] == case.question.get("tool_call_id") for call in calls):
+        if any(call["id"] == record.tool_call_id for call in calls):
             return messages[:end]
     return messages[: start + 1]  # the call was a sub-agent's, whose messages are not here

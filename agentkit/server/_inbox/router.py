@@ -15,10 +15,11 @@ from fastapi.routing import APIRoute
 from pydantic import AfterValidator, BaseModel
 
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError
+from agentkit._inbox.inbox import MAX_NAME, MAX_PAGE, Inbox
+from agentkit._inbox.reviews import Listed
 from agentkit._options import require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
-from agentkit.hitl import MAX_NAME, MAX_PAGE, Case, Inbox, Reviewer, desk_of
 from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.worker import Worker
@@ -91,17 +92,17 @@ def inbox_router(
     require(isinstance(path, str) and path[:1] == "/", "inbox_router's path", 'like "/inbox"')
     every = None if sweep_every is None else seconds(sweep_every, "inbox_router's sweep_every")
     require(every != 0, "inbox_router's sweep_every", "more than zero, or None")
-    desk, path = desk_of(inbox), path.rstrip("/")
-    worker = Worker(desk, every, seconds(shutdown_wait, "inbox_router's shutdown_wait"))
+    path = path.rstrip("/")
+    worker = Worker(inbox, every, seconds(shutdown_wait, "inbox_router's shutdown_wait"))
     router = APIRouter(route_class=_Route, lifespan=worker.lifespan, tags=["inbox"])
 
-    async def admit(request: Request) -> Reviewer:
+    async def admit(request: Request) -> api.InboxCaller:
         if every:
             worker.start()
         name = await identity_of(identify, request)
-        if not (roles := await arun(desk.roles_of(name))):
+        if not (roles := await arun(inbox._roles_of(name))):
             raise NotAllowedError(f"{name!r} holds no role, so has no inbox.")
-        return Reviewer(desk, name, roles)
+        return api.InboxCaller(name=name, roles=sorted(roles))
 
     @router.get(path or "/", response_class=HTMLResponse)
     async def inbox_page(request: Request) -> Response:
@@ -121,68 +122,82 @@ def inbox_router(
         return HTMLResponse(html.replace("{folder}", folder), status)
 
     router.get(f"{path}/page/{{name}}", include_in_schema=False)(_page_file)
-    router.include_router(_api_router(admit, worker), prefix=path)
+    router.include_router(_api_router(inbox, admit, worker), prefix=path)
     worker.start_if_in_a_lifespan()
     return router
 
 
-def _api_router(admit: Callable[[Request], Awaitable[Reviewer]], worker: Worker) -> APIRouter:
+def _api_router(
+    inbox: Inbox, admit: Callable[[Request], Awaitable[api.InboxCaller]], worker: Worker
+) -> APIRouter:
     """The docstrings of its endpoints go into OpenAPI."""
     guards = [Depends(_refuse_other_sites)]
     router = APIRouter(route_class=_Route, dependencies=guards, responses=_described(401, 403, 422))
     caller: Any = Depends(admit)
+    reviews = inbox._reviews
+
+    async def find(me: api.InboxCaller, kind: str, id: str) -> Listed:
+        if (listed := await run_in_threadpool(reviews.find, kind, id)) and me.may_see(listed):
+            return listed
+        raise HTTPException(404, "There is nothing under this id that your roles cover.")
 
     @router.get("/me")
-    def get_caller(me: Reviewer = caller) -> api.InboxCaller:
+    def get_caller(me: api.InboxCaller = caller) -> api.InboxCaller:
         """Who is calling, and the roles that they hold."""
-        return api.InboxCaller(name=me.name, roles=sorted(me.roles))
+        return me
 
     @router.get("/pending")
     def list_pending(
-        after: After = None, limit: Limit = 100, me: Reviewer = caller
+        after: After = None, limit: Limit = 100, me: api.InboxCaller = caller
     ) -> list[api.InboxReview]:
         """The open reviews in which the caller can fill a seat, oldest first."""
-        return [api.InboxReview.of(case, me) for case in me.pending(api.place_of(after), limit)]
+        page = reviews.open("review", api.place_of(after), limit, me.can_decide)
+        return [api.InboxReview.of(listed, me) for listed in page]
 
     @router.get("/reviews/{review_id}", responses=_described(404))
     async def get_review(
-        review_id: str, messages: Annotated[int, Query(ge=0, le=20)] = 6, me: Reviewer = caller
+        review_id: str,
+        messages: Annotated[int, Query(ge=0, le=20)] = 6,
+        me: api.InboxCaller = caller,
     ) -> api.InboxReviewInFull:
         """One review, open or closed, with that many of the messages that led to it."""
-        case, said = await _find(me, "review", review_id), None
+        listed, said = await find(me, "review", review_id), None
         try:
-            view = await worker.do(lambda _: me.thread_of(case)) if messages else None
-            said = api.messages_before(case, view)[-messages:] if view else []
+            thread = inbox._thread(listed.record.thread_id)  # which takes no lock to read
+            view = await worker.do(thread.view(with_records=False)) if messages else None
+            said = api.messages_before(listed.record, view)[-messages:] if view else []
         except Exception:  # it can still be rejected
-            logger.exception("Thread %r could not be read for its reviewer.", case.thread_id)
-        return api.InboxReviewInFull.of(case, me, messages=said)
+            logger.exception(
+                "Thread %r could not be read for its reviewer.", listed.record.thread_id
+            )
+        return api.InboxReviewInFull.of(listed, me, messages=said)
 
     @router.post("/reviews/{review_id}/decide", **_takes(api.InboxDecision))
     async def decide_review(
-        review_id: str, request: Request, me: Reviewer = caller
+        review_id: str, request: Request, me: api.InboxCaller = caller
     ) -> api.InboxReview:
         """Store the caller's decision. The one that closes the review returns after its run."""
         decision = await _read_as(api.InboxDecision, request)
-        case = await _find(me, "review", review_id)
-        if decision.id != case.card:
+        listed = await find(me, "review", review_id)
+        if decision.id != listed.question.current_id:
             raise StaleAnswerError("This review has been edited since. Read it again.")
-        await worker.do(lambda desk: desk.decide(decision.answer(case.name, me.name)))
-        latest = await run_in_threadpool(me.desk.cases.get, case.thread_id, case.id)
-        return api.InboxReview.of(latest or case, me)
+        answer = decision.answer(listed.record.name, me.name)
+        return api.InboxReview.of(await worker.do(inbox._vote(answer)), me)
 
     @router.get("/unknown")
     def list_unknown(
-        after: After = None, limit: Limit = 100, me: Reviewer = caller
+        after: After = None, limit: Limit = 100, me: api.InboxCaller = caller
     ) -> list[api.InboxUnknownCall]:
         """The approved calls whose outcome is unknown and the caller's to find, oldest first."""
-        return list(map(api.InboxUnknownCall.of, me.unknown(api.place_of(after), limit)))
+        page = reviews.open("unknown", api.place_of(after), limit, me.may_see)
+        return list(map(api.InboxUnknownCall.of, page))
 
     @router.post("/unknown/{id}/resolve", status_code=204, **_takes(api.InboxResolution))
-    async def resolve_unknown(id: str, request: Request, me: Reviewer = caller) -> None:
+    async def resolve_unknown(id: str, request: Request, me: api.InboxCaller = caller) -> None:
         """Record what the outside system says of an unknown outcome."""
         found = await _read_as(api.InboxResolution, request)
-        case = await _find(me, "unknown", id)
-        await worker.do(lambda desk: desk.resolve(case.card, found.happened, me.name, found.result))
+        await find(me, "unknown", id)
+        await worker.do(inbox._resolve(id, found.happened, me.name, found.result))
 
     @router.get("/history")
     def list_history(
@@ -192,20 +207,15 @@ def _api_router(admit: Callable[[Request], Awaitable[Reviewer]], worker: Worker)
         until: Time = None,
         after: After = None,
         limit: Limit = 100,
-        me: Reviewer = caller,
+        me: api.InboxCaller = caller,
     ) -> list[api.InboxReview]:
         """Closed reviews, newest first: those in which `by` decided, of the tool `name`, and
         closed from `since` and before `until`."""
         before = api.place_of(after) or ((until, "") if until else None)
-        return [api.InboxReview.of(case, me) for case in me.history(by, name, since, before, limit)]
+        page = reviews.closed(by, name, since, before, limit, me.may_see)
+        return [api.InboxReview.of(listed, me) for listed in page]
 
     return router
-
-
-async def _find(me: Reviewer, kind: str, case_id: str) -> Case:
-    if case := await run_in_threadpool(me.find, kind, case_id):
-        return case
-    raise HTTPException(404, "There is nothing under this id that your roles cover.")
 
 
 async def _read_as(model: type[Model], request: Request) -> Model:

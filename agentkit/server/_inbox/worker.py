@@ -1,20 +1,18 @@
 """Carry out an inbox's decisions and sweeps, and let them end before the app does."""
 
 import asyncio
-import inspect
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
-from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from fastapi.concurrency import run_in_threadpool
 
-from agentkit._steps import Steps, arun, run
-from agentkit.hitl import Desk, start_task
+from agentkit._inbox.inbox import Inbox
+from agentkit._steps import Steps, arun, run, users_loop
+from agentkit.hitl._running import start_task
 from agentkit.server._runtime import AsyncCheck, is_shutting_down, uvicorn_server, wait_or_cancel
 
 logger = logging.getLogger("agentkit")
@@ -30,25 +28,22 @@ class Worker:
     So the sweeps can also start as the router is built, or at a request.
     """
 
-    def __init__(self, desk: Desk, every: float | None, shutdown_wait: float) -> None:
-        self._desk, self._every, self._shutdown_wait = desk, every, shutdown_wait
-        self._is_async = AsyncCheck(desk.agent.checkpointer)
+    def __init__(self, inbox: Inbox, every: float | None, shutdown_wait: float) -> None:
+        self._inbox, self._every, self._shutdown_wait = inbox, every, shutdown_wait
+        self._is_async = AsyncCheck(inbox._agent.checkpointer)
         self._running: set[asyncio.Task[Any]] = set()
         self._life: asyncio.Task[None] | None = None
         self._is_over: Callable[[], bool] = lambda: False
 
-    async def do(self, steps: Callable[[Desk], Steps[T]]) -> T:
+    async def do(self, steps: Steps[T]) -> T:
         """In a task of its own, so that a cancelled request does not cut off an approved tool."""
         return await asyncio.shield(_held_in(self._running, start_task(self._carry_out(steps))))
 
-    async def _carry_out(self, steps: Callable[[Desk], Steps[T]]) -> T:
-        desk = self._desk
+    async def _carry_out(self, steps: Steps[T]) -> T:
         if await self._is_async():
-            return await arun(steps(desk))
-        loop = asyncio.get_running_loop()
-        given = {name: getattr(desk, name) for name in ("roles", "context", "notify")}
-        functions: Any = {name: f and partial(_awaited_on, loop, f) for name, f in given.items()}
-        return await run_in_threadpool(run, steps(replace(desk, **functions)))
+            return await arun(steps)
+        users_loop.set(asyncio.get_running_loop())
+        return await run_in_threadpool(run, steps)
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
@@ -101,7 +96,7 @@ class Worker:
 
     async def _sweep(self, is_stopping: Callable[[], bool]) -> None:
         try:
-            await self.do(lambda desk: desk.sweep(is_stopping))
+            await self.do(self._inbox._sweep(is_stopping))
         except Exception:
             logger.exception("The inbox's sweep failed. The next is in %g s.", self._every)
 
@@ -110,10 +105,3 @@ def _held_in(tasks: set[asyncio.Task[Any]], task: asyncio.Task[T]) -> asyncio.Ta
     tasks.add(task)
     task.add_done_callback(tasks.discard)
     return task
-
-
-def _awaited_on(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> Any:
-    """For a worker thread to call. An async function may use a pool that is this loop's."""
-    if not inspect.isawaitable(result := function(*args)):
-        return result
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, None), loop).result()
