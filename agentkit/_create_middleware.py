@@ -16,8 +16,8 @@ from langchain.agents.middleware import (
 from langchain.agents.middleware.types import JumpTo
 from langchain_core.tools import BaseTool
 
+from agentkit._checks._run_time import NODE_HOOKS, WRAP_HOOKS
 from agentkit._errors import AgentConfigError, HookMistakeError
-from agentkit._intercept import NODE_HOOKS, WRAP_HOOKS
 from agentkit._options import accepts
 from agentkit._placement import Placements, read_placements
 from agentkit._steps import Steps, Wait, arun, relay, run
@@ -145,6 +145,10 @@ def _wrap_methods(name: str, hook: str, generator: Callable[[Any], Steps[Any]]) 
     return {hook: method, f"a{hook}": twin}
 
 
+class _BadYield(BaseException):
+    """Not an `Exception`, so that the hook's `except Exception` lets it by."""
+
+
 def _relay(hook: Steps[Any], culprit: str) -> Steps[Any]:
     """Pass on what a user's generator yields, and give back its result or its last response."""
     response = None
@@ -156,22 +160,17 @@ def _relay(hook: Steps[Any], culprit: str) -> Steps[Any]:
             response = yield step
             return response
         if not callable(step):
-            mistakes.append(f"yielded {type(step).__name__}. Yield the request.")
-        elif not inspect.iscoroutine(outcome := (yield Wait(step))):
-            return outcome
-        else:
+            raise _BadYield(f"yielded {type(step).__name__}. Yield the request.")
+        if inspect.iscoroutine(outcome := (yield Wait(step))):
             outcome.close()
-            mistakes.append(
+            raise _BadYield(
                 "yielded an async function, which invoke could not run. Yield a plain one, or "
                 "subclass AgentMiddleware to use `await`."
             )
-        raise GeneratorExit  # which the hook's `except Exception` lets by
+        return outcome
 
-    mistakes: list[str] = []
     try:
         result = yield from relay(hook, carry_out)
-    except GeneratorExit:
-        if not mistakes:
-            raise
-        raise HookMistakeError(f"{culprit} {mistakes[0]}") from None
+    except _BadYield as mistake:
+        raise HookMistakeError(f"{culprit} {mistake}") from None
     return response if result is None else result

@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE, so that importing this before that line draws no warning.
 """
 
 from agentkit.testing._assertions import (
+    HookRecorder,
     assert_hook_order,
     assert_state,
     assert_state_merges,
@@ -13,7 +14,6 @@ from agentkit.testing._assertions import (
 from agentkit.testing._check_middleware import check_middleware
 from agentkit.testing._clock import Clock
 from agentkit.testing._fake_dashscope import FakeDashScope
-from agentkit.testing._hook_recorder import HookRecorder
 from agentkit.testing._scripted_model import FixedReply as FixedReply
 from agentkit.testing._scripted_model import ScriptedModel, tool_call
 

@@ -1,19 +1,58 @@
-"""Assertions whose failures show the difference."""
+"""Assertions whose failures show the difference, and the recorder that one of them reads."""
 
 import difflib
 import pprint
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import AIMessage, ToolCall
 from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 
-from agentkit._errors import AgentConfigError
-from agentkit._intercept import HOOKS
+from agentkit import AgentConfigError, create_middleware
+from agentkit._checks._run_time import HOOKS, NODE_HOOKS, WRAP_HOOKS, intercepted
+from agentkit._steps import Steps, pass_on
 from agentkit._text import printable
+from agentkit._upstream import Middleware, StandIn
 from agentkit.hitl import Turn
-from agentkit.testing._hook_recorder import HookRecorder
+
+
+class HookRecorder:
+    """Notes each hook as it runs, in memory, for `assert_hook_order`.
+
+    Attributes:
+        events: Such as `"A.before_model"`; a wrap hook gives two, ending `:enter` and `:exit`.
+
+    Example:
+        ```python
+        recorder = HookRecorder()
+        agent = create_agent(model, middleware=[recorder.watch(mine), recorder.probe("inner")])
+        ```
+    """
+
+    def __init__(self) -> None:
+        self.events: list[str] = []
+
+    def watch(self, middleware: Middleware) -> Middleware:
+        """A stand-in for `middleware` that records its hooks. The original is not changed."""
+
+        def record(hook: str, _: object) -> Steps[Any]:
+            event, wraps = f"{middleware.name}.{hook}", hook in WRAP_HOOKS
+            self.events.append(f"{event}:enter" if wraps else event)
+            try:
+                return (yield pass_on)
+            finally:
+                if wraps:
+                    self.events.append(f"{event}:exit")
+
+        methods = intercepted(middleware, HOOKS, record)
+        return cast("Middleware", StandIn(middleware, methods, middleware.__class__))
+
+    def probe(self, name: str) -> Middleware:
+        """A middleware with all six hooks, which does nothing but record them under `name`."""
+        hooks: dict[str, Any] = dict.fromkeys(NODE_HOOKS, lambda state, runtime: None)
+        hooks |= dict.fromkeys(WRAP_HOOKS, pass_on)
+        return self.watch(create_middleware(name, **hooks))
 
 
 def assert_hook_order(

@@ -1,26 +1,66 @@
-"""Run-time checks of what each hook does."""
+"""What is checked while an agent runs: what each hook does, and parallel writes."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from functools import partial
+from functools import wraps
 from typing import Any, NoReturn, cast
 
-from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse, ToolCallRequest
-from langgraph.errors import GraphInterrupt
+from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse
+from langgraph.channels import LastValue
+from langgraph.errors import GraphInterrupt, InvalidUpdateError
 from langgraph.types import Command
 
 from agentkit._calls.gate import Gate, WrapsToolCalls, inherits_hook
 from agentkit._calls.run import mark_model_calls
-from agentkit._errors import HookMistakeError
-from agentkit._intercept import HOOKS, NODE_HOOKS, intercepted
+from agentkit._errors import AgentConfigError, HookMistakeError
 from agentkit._messages import message_in
 from agentkit._model_calls import WrapsModelCalls
-from agentkit._steps import Steps
-from agentkit._upstream import Middleware, StandIn, defines, has_hook, jump_targets
+from agentkit._steps import Steps, arun, run
+from agentkit._upstream import Graph, Middleware, StandIn, defines, has_hook, jump_targets
+
+NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
+WRAP_HOOKS = ("wrap_model_call", "wrap_tool_call")
+HOOKS = (*NODE_HOOKS, *WRAP_HOOKS)
 
 _ABSENT = object()
+
+
+def intercepted(
+    middleware: Middleware, hooks: Collection[str], around: Callable[[str, Any], Steps[Any]]
+) -> dict[str, Any]:
+    """Forms of `hooks` that run inside `around`, by method name. The middleware is not changed.
+
+    `around` gets the hook's name and its state or request. Its one `yield` calls the hook. It
+    yields a generator function of a request, which a wrap hook's handler runs inside in turn.
+    """
+    return {
+        method: _intercept(getattr(middleware, method), hook, method != hook, around)
+        for hook in hooks
+        for method in (hook, f"a{hook}")
+        if defines(middleware, method)
+    }
+
+
+def _intercept(method: Any, hook: str, is_async: bool, around: Any) -> Callable[..., Any]:
+    drive: Any = arun if is_async else run
+
+    # LangGraph reads the signature, which `wraps` keeps, to choose the keyword arguments.
+    @wraps(method)
+    def call(subject: Any, *args: Any, **kwargs: Any) -> Any:
+        def call_hook(around_handler: Any) -> Any:
+            if hook in NODE_HOOKS:
+                return method(subject, *args, **kwargs)
+            return method(subject, lambda request: drive(around_handler(request), *args))
+
+        return drive(around(hook, subject), call_hook)
+
+    @wraps(method)
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return acall if is_async else call
 
 
 @dataclass(frozen=True)
@@ -34,7 +74,9 @@ def checked(middleware: Middleware, rules: Rules) -> Middleware:
     hooks = [h for h in HOOKS if has_hook(middleware, h) and not is_packs_hook(middleware, h)]
     if not hooks:
         return middleware
-    methods = intercepted(middleware, hooks, partial(_CheckedCall, middleware, rules))
+    methods = intercepted(
+        middleware, hooks, lambda *call: _CheckedCall(middleware, rules, *call).run()
+    )
     shown_class: type = middleware.__class__
     for hook in hooks:
         if not defines(middleware, hook):
@@ -62,12 +104,9 @@ def _lacking(middleware: Middleware, wanted: str, present: str, calls: str) -> C
             "both, or write the hook once with create_middleware()."
         )
 
-    async def afail(*args: Any, **kwargs: Any) -> NoReturn:
-        fail()
-
     # LangGraph reads the sync form's signature to call either.
     fail.__signature__ = inspect.signature(getattr(middleware, present))  # type: ignore[attr-defined]
-    return afail if wanted == f"a{present}" else fail
+    return fail
 
 
 class _CheckedCall:
@@ -80,7 +119,7 @@ class _CheckedCall:
         self._owes_message = True
         self._escaping: Exception | None = None
 
-    def around_handler(self, request: Any) -> Steps[Any]:
+    def _around_handler(self, request: Any) -> Steps[Any]:
         if self._escaping:  # a retry would run the tool again, and to no avail
             raise self._escaping
         assigned = self._assigned()
@@ -100,10 +139,10 @@ class _CheckedCall:
             self._owes_message = message_in(inner, self._subject.tool_call["id"]) is not None
         return inner
 
-    def around_hook(self) -> Steps[Any]:
+    def run(self) -> Steps[Any]:
         self._mark(aside=True)
         try:
-            result = yield
+            result = yield self._around_handler
         except Exception as error:
             if not isinstance(error, GraphInterrupt):
                 self._check_nothing_was_swallowed()
@@ -129,7 +168,8 @@ class _CheckedCall:
 
     def _check_nothing_was_swallowed(self) -> None:
         if isinstance(self._escaping, GraphInterrupt):
-            if self._hook == "wrap_tool_call" and _may_end_a_pause(self._subject):
+            # A call that is cancelled or refused has no more questions to ask.
+            if self._hook == "wrap_tool_call" and Gate.of(self._subject).call.is_over:
                 return
             self._fail(
                 "swallowed a pause, so its question would never be asked. Put `except "
@@ -187,11 +227,6 @@ class _CheckedCall:
         raise HookMistakeError(f"{self._middleware.name}.{self._hook} {problem}")
 
 
-def _may_end_a_pause(request: ToolCallRequest) -> bool:
-    """A call that is cancelled or refused has no more questions to ask."""
-    return Gate.of(request).call.is_over
-
-
 def _update_in(result: Any) -> Mapping[str, Any]:
     if isinstance(result, ExtendedModelResponse):
         result = result.command
@@ -209,3 +244,35 @@ def _how_to_return(hook: str, key: str) -> str:
     if hook == "wrap_tool_call":
         return f"Command(update={{'messages': [result], {key!r}: ...}})"
     return f"{{{key!r}: ...}}"
+
+
+class ParallelWriteError(AgentConfigError, InvalidUpdateError):
+    """Still LangGraph's error, for code that catches that."""
+
+
+def explain_parallel_writes(agent: Graph, schemas: Mapping[str, str]) -> None:
+    """`schemas` says where each state key is declared."""
+
+    class ExplainedLastValue(LastValue[Any]):
+        def update(self, values: Sequence[Any]) -> bool:
+            if len(values) > 1:
+                raise ParallelWriteError(
+                    f"{len(values)} parallel tool calls wrote state key {self.key!r}, which has no "
+                    f"reducer to merge them. In {schemas[self.key]}, declare it as "
+                    f"{self.key}: {_suggestion(values[0])}. The writes are kept: with the "
+                    "reducer in place the thread goes on."
+                )
+            return super().update(values)
+
+    for key in schemas:
+        if type(channel := agent.channels.get(key)) is LastValue:
+            agent.channels[key] = ExplainedLastValue(channel.typ, key)
+
+
+def _suggestion(value: object) -> str:
+    kind = type(value).__name__
+    if isinstance(value, dict | set):
+        return f"Annotated[{kind}, operator.or_]"
+    if isinstance(value, list | int | float) and not isinstance(value, bool):
+        return f"Annotated[{kind}, operator.add], and write only what each call adds"
+    return f"Annotated[{kind}, lambda old, new: new]"
