@@ -1,22 +1,36 @@
 """Put a middleware through the situations that break middleware."""
 
+import asyncio
+import operator
+import re
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
-from langchain.agents.middleware import AgentMiddleware
-from langchain_core.messages import ToolMessage
+from langchain.agents.middleware import AgentMiddleware, AgentState, ToolCallRequest
+from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command, interrupt
 
-from agentkit._errors import AgentConfigError
+from agentkit import AgentConfigError, Conversation, create_agent, create_middleware
 from agentkit._messages import OUTCOME_KEY, every_call
-from agentkit._text import describe, printable
-from agentkit.hitl import Turn
-from agentkit.testing._check_rig import Factory, Rig, ToolFailure
-from agentkit.testing._check_twins import difference
+from agentkit._steps import Steps, pass_on
+from agentkit._text import describe, plain, printable, shorten
+from agentkit._upstream import Graph, Middleware
+from agentkit.hitl import Answer, PendingCall, Turn
+from agentkit.testing._scripted_model import FixedReply, ScriptedModel, tool_call
 
-NewRig = Callable[..., Rig]
+Factory = Callable[[], Middleware | Sequence[Middleware]]
+
+_SECONDS_TO_MEET = 1.0
+_MAX_ROUNDS = 10
+_TOOLS_QUESTION = "Which topic should check_middleware look up?"
+_ASKING = re.compile(r"Look up \[(.*?)\]")
+_CONFIRMATIONS = 3
 
 
 def check_middleware(factory: Factory, *, context: Any = None, answer: Any = "yes") -> None:
@@ -46,24 +60,19 @@ def check_middleware(factory: Factory, *, context: Any = None, answer: Any = "ye
         )
     broken: dict[str, Exception] = {}
     unreached = []
-
-    def new_rig(made: list[Rig], **options: Any) -> Rig:
-        made.append(Rig(factory, context, answer, **options))
-        return made[-1]
-
     for name, (check, modes) in _CHECKS.items():
-        rigs: list[Rig] = []
-        for mode in modes:
-            try:
-                check(partial(new_rig, rigs), mode)
-            except Exception as error:
-                broken[name if len(modes) == 1 else f"{name} ({mode})"] = error
-                break
-        if not any(rig.looked_up for rig in rigs):
+        looked_up = []
+        try:
+            for mode in modes:
+                check(agent := _TestAgent(factory, context, answer, mode))
+                looked_up += agent.looked_up
+        except Exception as error:
+            reason = str(error) if isinstance(error, _Broke) else describe(error)
+            broken[f"- {name}{f' ({mode})' if len(modes) > 1 else ''}: {reason}"] = error
+        if not looked_up:
             unreached.append(name)
     if broken:
-        lines = [f"- {name}: {_reason(error)}" for name, error in broken.items()]
-        report = "\n".join([f"{len(broken)} of {len(_CHECKS)} checks broke:", *lines])
+        report = "\n".join([f"{len(broken)} of {len(_CHECKS)} checks broke:", *broken])
         raise AssertionError(printable(report)) from next(iter(broken.values()))
     if unreached:
         warnings.warn(
@@ -74,11 +83,106 @@ def check_middleware(factory: Factory, *, context: Any = None, answer: Any = "ye
 
 
 class _Broke(Exception):
-    pass
+    """A check's own finding, as opposed to an error that the run raised."""
 
 
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, _Broke) else describe(error)
+class _ToolFailure(Exception):
+    """What the tool raises on purpose."""
+
+
+class _Notes(AgentState[Any]):
+    check_notes: Annotated[list[str], operator.add]
+
+
+@dataclass
+class _TestAgent:
+    """The user's text lists topics, and the model calls `lookup` on each. Three topics are cues:
+
+    `pause` interrupts, `fail` raises, and `command` makes inner middleware return a `Command`.
+    """
+
+    factory: Factory
+    context: Any
+    hooks_answer: Any
+    mode: str
+
+    def __post_init__(self) -> None:
+        self.model = ScriptedModel([_reply], repeat=True)
+        self.looked_up: list[str] = []
+        # A check that needs two calls to overlap makes them meet here.
+        self.meeting = threading.Barrier(1)
+        self._saver = InMemorySaver()
+        self.rebuild()
+
+    def rebuild(self) -> None:
+        made = self.factory()
+        inner = create_middleware(
+            "check_middleware", state_schema=_Notes, wrap_model_call=pass_on, wrap_tool_call=_note
+        )
+        stack = [*(made if isinstance(made, Sequence) else [made]), inner]
+        agent = create_agent(self.model, [self.lookup], middleware=stack, checkpointer=self._saver)
+        self._agent: Graph = agent.with_config(recursion_limit=200)
+
+    def lookup(self, topic: str) -> str:
+        """Look up a topic."""
+        self.looked_up.append(topic)
+        with suppress(threading.BrokenBarrierError):  # the other call may have been refused
+            self.meeting.wait(_SECONDS_TO_MEET)
+        if topic == "fail":
+            raise _ToolFailure("the lookup failed on purpose")
+        return f"About {interrupt(_TOOLS_QUESTION) if topic == 'pause' else topic}."
+
+    def run(self, action: str, *args: Any, thread_id: str = "check") -> Turn:
+        """Send or resume, then say yes to every question but the tool's."""
+        chat = Conversation(self._agent, thread_id, context=self.context)
+        turn = self._call(chat, action, args)
+        for _ in range(_MAX_ROUNDS):
+            if answers := [self._yes(c) for c in turn.pending if c.value != _TOOLS_QUESTION]:
+                turn = self._call(chat, "resume", answers)
+        return turn
+
+    def observe(self) -> dict[str, str]:
+        """Make one call, and return the state, private keys included, and all the model got."""
+        _results(self.run("send", "Look up [apples]"))
+        state = self._agent.get_state({"configurable": {"thread_id": "check"}}).values
+        seen = {"state": state, "prompts": self.model.prompts, "tools": self.model.offered_tools}
+        return dict(_leaves(seen))
+
+    def _yes(self, call: PendingCall) -> Answer:
+        match call.value:
+            case {"action_requests": list(actions)}:  # LangChain's batched approval
+                return call.answer({"decisions": [{"type": "approve"} for _ in actions]})
+        return call.approve() if call.kind == "approval" else call.answer(self.hooks_answer)
+
+    def _call(self, chat: Conversation, action: str, args: Sequence[Any]) -> Turn:
+        prefixes = {"invoke": "", "ainvoke": "a", "stream": "stream_", "astream": "astream_"}
+        result = getattr(chat, prefixes[self.mode] + action)(*args)
+        if self.mode.startswith("a"):
+            # On a thread, because a notebook or an async test already runs a loop here.
+            with ThreadPoolExecutor(1) as pool:
+                result = pool.submit(asyncio.run, _awaited(result)).result()
+        return result if isinstance(result, Turn) else list(result)[-1]
+
+
+async def _awaited(result: Any) -> Any:
+    return [item async for item in result] if hasattr(result, "__aiter__") else await result
+
+
+def _reply(prompt: list[BaseMessage]) -> FixedReply:
+    # Middleware may put messages of its own around the user's, even examples with tool results.
+    for message in reversed(prompt):
+        if isinstance(message, ToolMessage):
+            break
+        if isinstance(message, HumanMessage) and (asked := _ASKING.search(message.text)):
+            return [tool_call("lookup", topic=topic) for topic in asked[1].split()]
+    return "Done."
+
+
+def _note(request: ToolCallRequest) -> Steps[Any]:
+    result = yield request
+    if request.tool_call["args"].get("topic") != "command":
+        return result
+    return Command(update={"messages": [result], "check_notes": ["kept"]})
 
 
 def _results(turn: Turn) -> dict[str, ToolMessage]:
@@ -93,75 +197,91 @@ def _results(turn: Turn) -> dict[str, ToolMessage]:
     return results
 
 
-def _one_call(new_rig: NewRig, mode: str) -> None:
-    def observe(mode: str) -> dict[str, Any]:
-        rig = new_rig()
-        _results(rig.send(mode, "Look up [apples]"))
-        return rig.observed()
-
-    seen = observe(mode)
+def _one_call(agent: _TestAgent) -> None:
+    got = agent.observe()
+    if agent.mode == "invoke":
+        return
     try:
-        found = mode != "invoke" and difference(observe, seen, mode)
+        expected = replace(agent, mode="invoke").observe()
+        places = [place for place in expected | got if expected.get(place) != got.get(place)]
+        # Ids and times differ between any two runs, so only what `invoke` keeps giving counts.
+        for mode in ("invoke", agent.mode) * _CONFIRMATIONS:
+            again = replace(agent, mode=mode).observe() if places else {}
+            places = [p for p in places if (again.get(p) == expected.get(p)) == (mode == "invoke")]
     except Exception:
         return  # reported under "sync"
-    if found:
-        raise _Broke(found)
+    if places:
+        ours, theirs = (shorten(side.get(places[0], "absent"), 200) for side in (got, expected))
+        raise _Broke(f"{places[0].removeprefix('.')} is {ours}, but under invoke it is {theirs}")
 
 
-def _parallel_calls(new_rig: NewRig, mode: str) -> None:
-    results = _results(new_rig(overlap=True).send(mode, "Look up [apples pears]"))
+def _leaves(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, BaseMessage):  # its metadata depends on whether it was streamed
+        calls = [(call["name"], call["args"]) for call in getattr(value, "tool_calls", ())]
+        kind = f"{value.type}{' error' * (getattr(value, 'status', '') == 'error')}"
+        yield from _leaves({"text": str(value.text), "type": kind, "calls": calls}, place)
+    elif isinstance(value, dict):
+        for key, part in value.items():
+            yield from _leaves(part, f"{place}.{key}")
+    elif isinstance(value, list | tuple):
+        for position, part in enumerate(value):
+            yield from _leaves(part, f"{place}[{position}]")
+    else:
+        # A float is likely to be a duration, and rounded ones agree by chance.
+        yield place, "a float" if isinstance(value, float) else repr(plain(value))
+
+
+def _parallel_calls(agent: _TestAgent) -> None:
+    agent.meeting = threading.Barrier(2)
+    results = _results(agent.run("send", "Look up [apples pears]"))
     for topic, other in (("apples", "pears"), ("pears", "apples")):
         if topic in results and other in results[topic].text:
             raise _Broke("one call's result holds the other's data; is it kept on `self`?")
 
 
-def _pause(new_rig: NewRig, mode: str) -> None:
-    rig = new_rig()
-    turn = rig.send(mode, "Look up [pause]")
-    # ApprovalMiddleware ends an approved tool that pauses itself, and says so on the result.
-    if rig.looked_up and not turn.pending and not _closed_by_the_pack(turn):
-        raise _Broke("the tool paused, but the run did not")
+def _pause(agent: _TestAgent) -> None:
+    turn = agent.run("send", "Look up [pause]")
     if turn.pending:
-        rig.rebuild()
-        turn = rig.answer(mode, turn, "plums")
-        if len(rig.looked_up) < 2:
+        agent.rebuild()
+        turn = agent.run("resume", *(call.answer("plums") for call in turn.pending))
+        if len(agent.looked_up) < 2:
             raise _Broke("after a restart the answer never reached the tool")
-    _results(turn)
+        _results(turn)
+        return
+    # ApprovalMiddleware ends an approved tool that pauses itself, and says so on the result.
+    was_ended = any(OUTCOME_KEY in result.response_metadata for result in _results(turn).values())
+    if agent.looked_up and not was_ended:
+        raise _Broke("the tool paused, but the run did not")
 
 
-def _closed_by_the_pack(turn: Turn) -> bool:
-    return any(OUTCOME_KEY in result.response_metadata for result in _results(turn).values())
-
-
-def _raising_tool(new_rig: NewRig, mode: str) -> None:
+def _raising_tool(agent: _TestAgent) -> None:
     try:
-        _results(new_rig().send(mode, "Look up [fail]"))
+        _results(agent.run("send", "Look up [fail]"))
     except Exception as error:
-        if not isinstance(error, ToolFailure) and not isinstance(error.__cause__, ToolFailure):
+        if not isinstance(error, _ToolFailure) and not isinstance(error.__cause__, _ToolFailure):
             raise
 
 
-def _inner_command(new_rig: NewRig, mode: str) -> None:
-    rig = new_rig()
-    turn = rig.send(mode, "Look up [command]")
+def _inner_command(agent: _TestAgent) -> None:
+    turn = agent.run("send", "Look up [command]")
     _results(turn)
-    if rig.looked_up and turn.state.get("check_notes") != ["kept"]:
+    if agent.looked_up and turn.state.get("check_notes") != ["kept"]:
         raise _Broke("the state update of an inner Command was lost or repeated")
 
 
-def _two_threads(new_rig: NewRig, mode: str) -> None:
-    rig, topics = new_rig(overlap=True), ("apples", "pears")
+def _two_threads(agent: _TestAgent) -> None:
+    agent.meeting, topics = threading.Barrier(2), ("apples", "pears")
     with ThreadPoolExecutor(2) as pool:
-        turns = list(pool.map(lambda topic: rig.send(mode, f"Look up [{topic}]", topic), topics))
+        turns = list(pool.map(lambda t: agent.run("send", f"Look up [{t}]", thread_id=t), topics))
     for turn in turns:
         _results(turn)
-    for seen in (*(turn.state for turn in turns), *rig.model.prompts):
+    for seen in (*(turn.state for turn in turns), *agent.model.prompts):
         if all(topic in repr(seen) for topic in topics):
             raise _Broke("one thread's data reached the other; is it kept on `self`?")
 
 
 _BOTH = ("invoke", "ainvoke")
-_CHECKS: dict[str, tuple[Callable[[NewRig, str], None], tuple[str, ...]]] = {
+_CHECKS: dict[str, tuple[Callable[[_TestAgent], None], tuple[str, ...]]] = {
     "sync": (_one_call, ("invoke",)),
     "async": (_one_call, ("ainvoke",)),
     "streaming": (_one_call, ("stream", "astream")),

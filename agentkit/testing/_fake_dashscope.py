@@ -1,28 +1,60 @@
 """A stand-in for the DashScope service, for tests of Qwen agents."""
 
+import json
 import re
+import socket
 import threading
 from collections import deque
-from collections.abc import Collection, Sequence
-from typing import Literal, Self
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any, Literal, Self, TypeAlias
+from uuid import uuid4
 
 from langchain_core.messages import AIMessage
 
 from agentkit._errors import AgentConfigError
-from agentkit.testing._fake_dashscope_http import Server
-from agentkit.testing._fake_dashscope_replies import (
+from agentkit._options import require
+from agentkit.testing._dashscope_protocol import (
     STATUS_OF_CODE,
-    Answer,
-    Cut,
-    Failure,
-    ReplyFunction,
-    to_message,
+    RecordedRequest,
+    bodies,
+    faults,
+    texts_in,
 )
-from agentkit.testing._fake_dashscope_rules import RecordedRequest, find_refusal, texts_in
+from agentkit.testing._scripted_model import Answer, as_message
 
 _KNOWN_MULTIMODAL = re.compile(
     r"-vl\b|-omni\b|^qvq|^qwen3\.[5-8]-(plus|flash|\d+b)|^qwen(3\.8-max|3\.7-max-2026-06-08|4-)"
 )
+_IS_MULTIMODAL = {
+    "/api/v1/services/aigc/text-generation/generation": False,
+    "/api/v1/services/aigc/multimodal-generation/generation": True,
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error of the service."""
+
+    code: str
+    message: str
+    status: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A reply that stops short."""
+
+    message: AIMessage
+    after: int | None
+    then: Literal["close", "drop", "stall"] | Failure
+
+
+ReplyFunction: TypeAlias = Callable[[RecordedRequest], Answer | Failure | Cut]
+_Playable: TypeAlias = AIMessage | Failure | Cut
 
 
 class FakeDashScope:
@@ -63,14 +95,10 @@ class FakeDashScope:
         max_repeats: int | None = None,
         blocked_words: Collection[str] = (),
     ) -> None:
-        if not isinstance(replies, list | tuple):
-            raise AgentConfigError(
-                'FakeDashScope takes a list of replies: FakeDashScope(["你好"]).'
-            )
-        if isinstance(blocked_words, str) or not all(
-            isinstance(word, str) and word for word in blocked_words
-        ):
-            raise AgentConfigError('blocked_words takes a list of words: blocked_words=["违禁"].')
+        require(isinstance(replies, list | tuple), "replies", 'a list of replies, such as ["你好"]')
+        are_words = all(isinstance(word, str) and word for word in blocked_words)
+        is_list = not isinstance(blocked_words, str)
+        require(is_list and are_words, "blocked_words", 'a list of words, such as ["违禁"]')
         self.requests: list[RecordedRequest] = []
         self._script = deque(reply if callable(reply) else _playable(reply) for reply in replies)
         self._api_key = api_key
@@ -78,7 +106,7 @@ class FakeDashScope:
         self._max_repeats = max_repeats
         self._blocked_words = blocked_words
         self._lock = threading.Lock()
-        self._server: Server | None = None
+        self._server: _Server | None = None
         self._script_error: Exception | None = None
 
     @staticmethod
@@ -126,13 +154,10 @@ class FakeDashScope:
             FakeDashScope([FakeDashScope.cut(tool_call("pay", amount=1200), then="drop")])
             ```
         """
-        if not isinstance(then, Failure) and then not in ("close", "drop", "stall"):
-            raise AgentConfigError(
-                f'then={then!r} must be "close", "drop", "stall" or FakeDashScope.error(...).'
-            )
-        if after is not None and after < 0:
-            raise AgentConfigError(f"after={after} must be 0 or more.")
-        return Cut(to_message(reply), after, then)
+        is_ending = isinstance(then, Failure) or then in ("close", "drop", "stall")
+        require(is_ending, f"then={then!r}", '"close", "drop", "stall" or FakeDashScope.error(...)')
+        require(after is None or after >= 0, f"after={after}", "0 or more")
+        return Cut(as_message(reply), after, then)
 
     @property
     def base_url(self) -> str:
@@ -144,7 +169,7 @@ class FakeDashScope:
     def __enter__(self) -> Self:
         if self._server is not None:
             raise AgentConfigError("This FakeDashScope is already running. Make another one.")
-        self._server = Server(self._answer)
+        self._server = _Server(self._answer)
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -155,17 +180,20 @@ class FakeDashScope:
         if error is not None:
             raise error
 
-    def _answer(self, request: RecordedRequest, key: str) -> AIMessage | Failure | Cut:
+    def _answer(self, request: RecordedRequest, key: str) -> _Playable:
         try:
             with self._lock:
                 self.requests.append(request)
                 reply = self._refusal(request, key) or self._next_reply()
-            return self._moderated(_playable(reply(request)) if callable(reply) else reply)
+            reply = _playable(reply(request)) if callable(reply) else reply
         except Exception as error:
             self._script_error = self._script_error or error
             return Failure("FakeDashScope.ScriptFailed", repr(error), 400)
+        if isinstance(reply, AIMessage) and (failure := self._inspect("Output", reply.text)):
+            return Cut(reply, None, failure)
+        return reply
 
-    def _next_reply(self) -> AIMessage | Failure | Cut | ReplyFunction:
+    def _next_reply(self) -> _Playable | ReplyFunction:
         if not self._script:
             raise AssertionError(
                 f"FakeDashScope has no reply left for request {len(self.requests)}. "
@@ -179,15 +207,9 @@ class FakeDashScope:
         listed = request.model in self._multimodal_models
         if request.multimodal != (listed or bool(_KNOWN_MULTIMODAL.search(request.model))):
             return self.error("InvalidParameter", "url error, please check url")
-        reason = find_refusal(request, self._max_repeats)
-        if reason:
+        if reason := next(faults(request, self._max_repeats), None):
             return self.error("InvalidParameter", reason)
         return self._inspect("Input", request.messages)
-
-    def _moderated(self, reply: AIMessage | Failure | Cut) -> AIMessage | Failure | Cut:
-        if isinstance(reply, AIMessage) and (failure := self._inspect("Output", reply.text)):
-            return Cut(reply, None, failure)
-        return reply
 
     def _inspect(self, side: str, data: object) -> Failure | None:
         if not any(word in text for text in texts_in(data) for word in self._blocked_words):
@@ -195,5 +217,108 @@ class FakeDashScope:
         return self.error("DataInspectionFailed", f"{side} data may contain inappropriate content.")
 
 
-def _playable(reply: object) -> AIMessage | Failure | Cut:
-    return reply if isinstance(reply, Failure | Cut) else to_message(reply)
+def _playable(reply: object) -> _Playable:
+    return reply if isinstance(reply, Failure | Cut) else as_message(reply)
+
+
+class _Server(ThreadingTCPServer):
+    """Serves from the moment it is made. `answer` gets each request and its key."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, answer: Callable[[RecordedRequest, str], _Playable]) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer = answer
+        self.stopping = threading.Event()
+        self.connections: list[socket.socket] = []
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self) -> None:
+        self.stopping.set()
+        self.shutdown()
+        self.server_close()
+        for connection in self.connections:
+            with suppress(OSError):  # it is closed already
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: _Server
+
+    def handle(self) -> None:
+        self.server.connections.append(self.connection)
+        # A client may hang up in the middle of a stream.
+        with suppress(ConnectionError):
+            super().handle()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Keep test output quiet."""
+
+    def do_POST(self) -> None:
+        self._streaming = self.headers.get("X-DashScope-SSE") == "enable"
+        request = self._read_request()
+        key = self.headers.get("Authorization", "").removeprefix("Bearer").strip()
+        if isinstance(request, Failure):
+            self._respond(request.status, [], request)
+        elif isinstance(reply := self.server.answer(request, key), Failure):
+            self._respond(reply.status, [], reply)
+        elif isinstance(reply, AIMessage):
+            self._respond(200, bodies(reply, request), "close")
+        elif self._streaming:
+            frames = bodies(reply.message, request)
+            count = len(frames) // 2 if reply.after is None else reply.after
+            self._respond(200, frames[:-1][:count], reply.then)
+        elif isinstance(reply.then, Failure):
+            self._respond(reply.then.status, [], reply.then)
+        else:
+            self._respond(200, bodies(reply.message, request), reply.then, half=True)
+
+    def _read_request(self) -> RecordedRequest | Failure:
+        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path not in _IS_MULTIMODAL:
+            return Failure("NotFound", f"FakeDashScope does not serve {self.path}.", 404)
+        try:
+            body = json.loads(raw)
+            return RecordedRequest(
+                model=body["model"],
+                messages=body["input"]["messages"],
+                parameters=body.get("parameters", {}),
+                stream=self._streaming,
+                multimodal=_IS_MULTIMODAL[self.path],
+                connection=self.server.connections.index(self.connection) + 1,
+            )
+        except (ValueError, KeyError, TypeError):
+            return Failure("InvalidParameter", "Send JSON with model and input.messages.", 400)
+
+    def _respond(
+        self, status: int, frames: list[dict[str, Any]], then: str | Failure, *, half: bool = False
+    ) -> None:
+        kind = "text/event-stream" if self._streaming else "application/json"
+        self.send_response(status)
+        self.send_header("Content-Type", f"{kind};charset=UTF-8")
+        self.send_header("Transfer-Encoding", "chunked")
+        # Spares tests the wait between retries.
+        self.send_header("Retry-After", "0")
+        self.end_headers()
+        events = [("result", 200, body) for body in frames]
+        if isinstance(then, Failure):
+            events.append(("error", then.status, {"code": then.code, "message": then.message}))
+        request_id = str(uuid4())
+        for number, (event, event_status, body) in enumerate(events, start=1):
+            text = json.dumps({"request_id": request_id, **body}, ensure_ascii=False)
+            if self._streaming:
+                text = f"id:{number}\nevent:{event}\n:HTTP_STATUS/{event_status}\ndata:{text}\n\n"
+            self._write(text[: len(text) // 2] if half else text)
+        if then == "stall":
+            self.server.stopping.wait()
+        if then in ("drop", "stall"):
+            self.close_connection = True
+        else:
+            self._write("")
+
+    def _write(self, text: str) -> None:
+        """Send one HTTP chunk. An empty one ends the response."""
+        self.wfile.write(f"{len(text.encode()):x}\r\n{text}\r\n".encode())

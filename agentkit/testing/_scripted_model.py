@@ -1,13 +1,10 @@
 """A chat model that plays a script."""
 
-import json
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeAlias
 from uuid import uuid4
 
-from langchain_core.callbacks import CallbackManagerForLLMRun
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall, ToolMessage
@@ -19,8 +16,11 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
 from agentkit._errors import AgentConfigError
+from agentkit._options import require
+from agentkit._text import to_json
 
-FixedReply: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | AIMessage | BaseException
+Answer: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | AIMessage
+FixedReply: TypeAlias = Answer | BaseException
 Reply: TypeAlias = FixedReply | Callable[[list[BaseMessage]], FixedReply]
 
 _POSITION_KEY = "script_position"
@@ -82,10 +82,7 @@ class ScriptedModel(BaseChatModel):
     _raised: set[tuple[str | None, int]] = PrivateAttr(default_factory=set)
 
     def __init__(self, replies: Sequence[Reply], **kwargs: Any) -> None:
-        if not isinstance(replies, list | tuple):
-            raise AgentConfigError(
-                'ScriptedModel takes a list of replies: ScriptedModel(["你好"]).'
-            )
+        require(isinstance(replies, list | tuple), "replies", 'a list of replies, such as ["你好"]')
         fields: dict[str, Any] = {"replies": list(replies), **kwargs}
         super().__init__(**fields)
 
@@ -98,23 +95,11 @@ class ScriptedModel(BaseChatModel):
     ) -> Runnable[LanguageModelInput, AIMessage]:
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **kwargs)
 
-    def _generate(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> ChatResult:
-        return ChatResult(generations=[ChatGeneration(message=self._reply(messages, kwargs))])
+    def _generate(self, messages: list[BaseMessage], *_: Any, **options: Any) -> ChatResult:
+        return ChatResult(generations=[ChatGeneration(message=self._reply(messages, options))])
 
-    def _stream(
-        self,
-        messages: list[BaseMessage],
-        stop: list[str] | None = None,
-        run_manager: CallbackManagerForLLMRun | None = None,
-        **kwargs: Any,
-    ) -> Iterator[ChatGenerationChunk]:
-        for chunk in _chunks(self._reply(messages, kwargs)):
+    def _stream(self, messages: list[BaseMessage], *_: Any, **options: Any) -> Iterator[Any]:
+        for chunk in _chunks(self._reply(messages, options)):
             yield ChatGenerationChunk(message=chunk)
 
     def _reply(self, prompt: list[BaseMessage], options: dict[str, Any]) -> AIMessage:
@@ -122,7 +107,8 @@ class ScriptedModel(BaseChatModel):
         self.offered_tools.append([tool.get("function", tool) for tool in options.get("tools", ())])
         _check_history(prompt)
         thread = ensure_config().get("configurable", {}).get("thread_id") or prompt[0].id
-        position = _next_position(prompt)
+        earlier = (m.response_metadata for m in reversed(prompt) if isinstance(m, AIMessage))
+        position = next((int(m[_POSITION_KEY]) + 1 for m in earlier if _POSITION_KEY in m), 0)
         while (thread, position) in self._raised:
             position += 1
         if position >= len(self.replies) and not (self.repeat and self.replies):
@@ -133,7 +119,10 @@ class ScriptedModel(BaseChatModel):
         reply = self.replies[position % len(self.replies)]
         if isinstance(reply, BaseException):
             self._raised.add((thread, position))
-        message = _as_message(reply(list(prompt)) if callable(reply) else reply)
+        reply = reply(list(prompt)) if callable(reply) else reply
+        if isinstance(reply, BaseException):
+            raise reply
+        message = as_message(reply)
         message.response_metadata = {
             "model_name": self.model_name,
             "finish_reason": "tool_calls" if message.tool_calls else "stop",
@@ -151,37 +140,25 @@ class ScriptedModel(BaseChatModel):
         return message
 
 
-def _next_position(prompt: list[BaseMessage]) -> int:
-    replies = [message for message in prompt if isinstance(message, AIMessage)]
-    played = [m.response_metadata[_POSITION_KEY] for m in replies if _was_played(m)]
-    return int(played[-1]) + 1 if played else 0
-
-
-def _was_played(message: AIMessage) -> bool:
-    return _POSITION_KEY in message.response_metadata
-
-
-def _as_message(reply: object) -> AIMessage:
-    if isinstance(reply, BaseException):
-        raise reply
+def as_message(reply: object) -> AIMessage:
+    """A new message for a reply in a script."""
     if isinstance(reply, AIMessage):
         return reply.model_copy(deep=True)
     parts: Sequence[Any] = reply if isinstance(reply, list | tuple) else [reply]
     calls = [part for part in parts if not isinstance(part, str)]
     if not all(isinstance(call, dict) and {"name", "args"} <= call.keys() for call in calls):
         raise AgentConfigError(
-            f"{reply!r} is not a reply. Use text, tool_call(...), a list of those, an AIMessage, "
-            "an exception or a function of the prompt."
+            f"A script cannot play {reply!r}, which is not a reply. Use text, tool_call(...), a "
+            "list of those, an AIMessage or a function. To fail, give ScriptedModel an exception, "
+            "and FakeDashScope its error(...) or cut(...)."
         )
-    return AIMessage(
-        "".join(part for part in parts if isinstance(part, str)),
-        tool_calls=[
-            {**deepcopy(call), "id": f"call_{uuid4().hex[:12]}"}
-            if call.get("id") is None
-            else deepcopy(call)
-            for call in calls
-        ],
-    )
+    calls = [call | {"id": new_call_id()} if call.get("id") is None else call for call in calls]
+    text = "".join(part for part in parts if isinstance(part, str))
+    return AIMessage(text, tool_calls=deepcopy(calls))
+
+
+def new_call_id() -> str:
+    return f"call_{uuid4().hex[:12]}"
 
 
 def _check_history(prompt: list[BaseMessage]) -> None:
@@ -206,22 +183,13 @@ def _check_history(prompt: list[BaseMessage]) -> None:
 
 def _chunks(message: AIMessage) -> Iterator[AIMessageChunk]:
     content = message.content
-    for piece in _pieces(content) if isinstance(content, str) else [content]:
+    for piece in pieces(content, about=50) if isinstance(content, str) else [content]:
         yield AIMessageChunk(content=piece)
-    calls: list[Any] = [
-        *(
-            {**call, "args": json.dumps(call["args"], ensure_ascii=False)}
-            for call in message.tool_calls
-        ),
-        *message.invalid_tool_calls,
-    ]
-    for index, call in enumerate(calls):
-        opening = tool_call_chunk(name=call["name"], id=call["id"], args="", index=index)
-        yield AIMessageChunk(content="", tool_call_chunks=[opening])
-        for piece in _pieces(call["args"] or ""):
-            yield AIMessageChunk(
-                content="", tool_call_chunks=[tool_call_chunk(args=piece, index=index)]
-            )
+    for index, (call_id, name, arguments) in enumerate(calls_as_text(message)):
+        opening = tool_call_chunk(name=name, id=call_id, args="", index=index)
+        rest = (tool_call_chunk(args=piece, index=index) for piece in pieces(arguments, about=50))
+        for part in (opening, *rest):
+            yield AIMessageChunk(content="", tool_call_chunks=[part])
     yield AIMessageChunk(
         content="",
         additional_kwargs=message.additional_kwargs,
@@ -231,6 +199,13 @@ def _chunks(message: AIMessage) -> Iterator[AIMessageChunk]:
     )
 
 
-def _pieces(text: str) -> list[str]:
-    size = max(4, len(text) // 50)
-    return re.findall(f".{{1,{size}}}", text, flags=re.DOTALL)
+def calls_as_text(message: AIMessage) -> Iterator[tuple[str | None, str | None, str]]:
+    """The id, name and arguments of each call, as a model would write them."""
+    yield from ((call["id"], call["name"], to_json(call["args"])) for call in message.tool_calls)
+    yield from ((c["id"], c["name"], c["args"] or "") for c in message.invalid_tool_calls)
+
+
+def pieces(text: str, about: int | None = None) -> list[str]:
+    """Split text four characters at a time, or a long one into `about` that many pieces."""
+    size = max(4, len(text) // about) if about else 4
+    return [text[start : start + size] for start in range(0, len(text), size)]
