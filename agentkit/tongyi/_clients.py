@@ -1,14 +1,13 @@
-"""Keeps one model's SDK clients, so that connections are reused."""
+"""Makes and keeps one model's SDK clients, so that connections are reused."""
 
 import asyncio
+import json
 import threading
 import weakref
 from collections.abc import AsyncIterator
 from typing import Any
 
 from dashscope import AsyncClient, Client
-
-from agentkit.tongyi._frames import tolerant
 
 # The URL and the workspace id.
 Endpoint = tuple[str, str | None]
@@ -32,7 +31,7 @@ class Clients:
     def get(self, endpoint: Endpoint) -> Client:
         with self._lock:
             if endpoint not in self._blocking:
-                self._blocking[endpoint] = tolerant(Client(**_options(endpoint)))
+                self._blocking[endpoint] = _make(Client, endpoint)
                 weakref.finalize(self, self._blocking[endpoint].close)
             return self._blocking[endpoint]
 
@@ -61,16 +60,33 @@ class _LoopClient:
 async def _open_until_loop_ends(endpoint: Endpoint) -> AsyncIterator[AsyncClient]:
     # A loop closes its async generators as it shuts down; it has no other hook for that.
     # Making a client reads certificates from disk, hence the thread.
-    async with await asyncio.to_thread(AsyncClient, **_options(endpoint)) as client:
-        yield tolerant(client)
+    async with await asyncio.to_thread(_make, AsyncClient, endpoint) as client:
+        yield client
 
 
-def _options(endpoint: Endpoint) -> dict[str, Any]:
+def _make(kind: type[Client | AsyncClient], endpoint: Endpoint) -> Any:
     base_url, workspace = endpoint
     # Anything left as None would be taken from the SDK's global settings.
-    return {
-        "base_url": base_url,
-        "workspace": workspace or "",
-        "api_key": "",
-        "protocol": "native",
-    }
+    client: Any = kind(base_url=base_url, workspace=workspace or "", api_key="", protocol="native")
+    # A frame that the SDK rejects ends the whole stream, so each is mended first.
+    parse = client.protocol.parse_chunk
+    client.protocol.parse_chunk = lambda frame: parse(_mended(frame))
+    return client
+
+
+def _mended(value: Any) -> Any:
+    """Rewrite a frame that is odd but has one meaning."""
+    if isinstance(value, list):
+        return [_mended(item) for item in value if item is not None]
+    if not isinstance(value, dict):
+        return value
+    # Arguments that come as an object are the model's own, so their nulls stay.
+    if isinstance(arguments := value.get("arguments"), dict):
+        value = value | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+    # A null says no more than a missing field.
+    mended = {key: _mended(item) for key, item in value.items() if item is not None}
+    # A closing frame may hold only its finish_reason.
+    for choice in mended.get("choices", ()):
+        if isinstance(choice, dict) and "delta" not in choice:
+            choice.setdefault("message", {})
+    return mended

@@ -95,7 +95,7 @@ _HINTS: dict[type[DashScopeError], str] = {
 }
 
 
-def typed_error(error: Exception, key: SecretStr, request_id: str | None) -> DashScopeError:
+def typed_error(error: Exception, key: SecretStr) -> DashScopeError:
     """Return the model error for a failure, with the key removed in case it was echoed."""
     kind = _classify(error)
     source = error if isinstance(error, DashScopeError) else DashScopeError(repr(error))
@@ -104,7 +104,7 @@ def typed_error(error: Exception, key: SecretStr, request_id: str | None) -> Das
         f"{message} ({_HINTS[kind]})" if kind in _HINTS else message,
         code=source.code,
         status_code=source.status_code,
-        request_id=source.request_id or request_id,
+        request_id=source.request_id,
         headers={name: value for name, value in source.headers.items() if name == "retry-after"},
     )
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from langchain_core.messages import (
     AIMessage,
-    BaseMessage,
     MessageLikeRepresentation,
     convert_to_messages,
 )
@@ -40,8 +39,8 @@ def count_tokens(
         SummarizationMiddleware(model, trigger=("fraction", 0.8), token_counter=count_tokens)
         ```
     """
-    # These modules load the SDK, which importing agentkit.tongyi must not.
-    from agentkit.tongyi._messages import reasoning_of
+    # This module loads the SDK, which importing agentkit.tongyi must not.
+    from agentkit.tongyi._messages import pieces_of, reasoning_of
 
     total = sum(_count_json(convert_to_openai_tool(tool)) for tool in tools or ())
     if isinstance(messages, str):
@@ -50,27 +49,21 @@ def count_tokens(
     for message in takewhile(lambda each: each.type != "human", reversed(conversation)):
         if isinstance(message, AIMessage) and message.tool_calls:
             total += len(encode(reasoning_of(message)))
-    return total + sum(map(_count_message, conversation))
+    for message in conversation:
+        total += _TOKENS_PER_MESSAGE
+        for kind, block in pieces_of(message):
+            if kind == "text":
+                total += len(encode(block["text"]))
+            elif kind == "image":
+                total += _TOKENS_PER_IMAGE
+        for call in message.tool_calls if isinstance(message, AIMessage) else ():
+            total += _count_json({"name": call["name"], "arguments": call["args"]})
+    return total
 
 
 def encode(text: str) -> list[int]:
     """Return the token ids of `text`."""
     return list(_tokenizer().encode(text))
-
-
-def _count_message(message: BaseMessage) -> int:
-    from agentkit.tongyi._content import pieces_of
-
-    total = _TOKENS_PER_MESSAGE
-    for kind, block in pieces_of(message):
-        if kind == "text":
-            total += len(encode(block["text"]))
-        elif kind == "image":
-            total += _TOKENS_PER_IMAGE
-    if isinstance(message, AIMessage):
-        for call in message.tool_calls:
-            total += _count_json({"name": call["name"], "arguments": call["args"]})
-    return total
 
 
 def _count_json(value: object) -> int:

@@ -9,7 +9,7 @@ from pydantic import SecretStr
 from agentkit import AgentConfigError
 from agentkit.testing import FakeDashScope
 from agentkit.tongyi import chat_tongyi
-from agentkit.tongyi._key import find_api_key
+from agentkit.tongyi._settings import find_api_key
 from tests.tongyi.support import KEY
 
 EXAMPLE = Path(__file__).parents[2] / ".env.example"

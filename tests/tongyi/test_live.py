@@ -8,7 +8,7 @@ from langchain_core.exceptions import ModelAuthenticationError
 from pydantic import BaseModel
 
 from agentkit.tongyi import chat_tongyi
-from agentkit.tongyi._key import find_api_key
+from agentkit.tongyi._settings import find_api_key
 from tests.tongyi.support import get_air_quality, get_weather, joined
 
 pytestmark = pytest.mark.live

@@ -123,7 +123,7 @@ def test_the_cache_tells_models_and_settings_apart(qwen):
 
 def test_the_sdk_loads_late_and_quietly():
     script = (
-        "import sys, agentkit.tongyi._key, agentkit.testing._fake_dashscope\n"
+        "import sys, agentkit.tongyi._settings, agentkit.testing._fake_dashscope\n"
         "assert not {'dashscope', 'langchain_community'} & set(sys.modules)\n"
         "agentkit.tongyi.chat_tongyi(api_key='test')"
     )
