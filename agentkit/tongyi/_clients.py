@@ -19,7 +19,7 @@ class Clients:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._blocking: dict[Endpoint, Client] = {}
-        self._by_loop: dict[tuple[asyncio.AbstractEventLoop, Endpoint], _LoopClient] = {}
+        self._by_loop: dict[asyncio.AbstractEventLoop, tuple[asyncio.Lock, dict[Any, Any]]] = {}
         # Keeps the async clients out of a collected cycle, which would close their sockets
         # behind the loop's back. Released here instead, they are closed by their loop.
         weakref.finalize(self, self._by_loop.clear)
@@ -35,26 +35,18 @@ class Clients:
                 weakref.finalize(self, self._blocking[endpoint].close)
             return self._blocking[endpoint]
 
-    async def aget(self, endpoint: Endpoint) -> AsyncClient:
+    async def aget(self, endpoint: Endpoint) -> Any:
         # A connection works only on the loop that opened it.
-        for key in list(self._by_loop):
-            if key[0].is_closed():
-                self._by_loop.pop(key, None)
-        key = asyncio.get_running_loop(), endpoint
-        return await self._by_loop.setdefault(key, _LoopClient()).get(endpoint)
-
-
-class _LoopClient:
-    def __init__(self) -> None:
-        self._lock = asyncio.Lock()
-        self._client: AsyncClient | None = None
-
-    async def get(self, endpoint: Endpoint) -> AsyncClient:
-        async with self._lock:
-            if self._client is None:
-                self._lifetime = _open_until_loop_ends(endpoint)
-                self._client = await anext(self._lifetime)
-            return self._client
+        for loop in list(self._by_loop):
+            if loop.is_closed():
+                self._by_loop.pop(loop, None)
+        lock, opened = self._by_loop.setdefault(asyncio.get_running_loop(), (asyncio.Lock(), {}))
+        async with lock:
+            if endpoint not in opened:
+                # The client stays open for as long as its generator is kept.
+                lifetime = _open_until_loop_ends(endpoint)
+                opened[endpoint] = await anext(lifetime), lifetime
+            return opened[endpoint][0]
 
 
 async def _open_until_loop_ends(endpoint: Endpoint) -> AsyncIterator[AsyncClient]:

@@ -1,6 +1,7 @@
 """Turns the SDK's failures into LangChain's typed model errors.
 
-Each is also a `DashScopeError`, which gives it `code`, `status_code` and `request_id`.
+Each is also a `DashScopeError`, which gives it `code`, `status_code` and `request_id`. A class's
+`hint` is added to the message of a failure.
 """
 
 import re
@@ -16,9 +17,13 @@ from agentkit._errors import AgentConfigError
 class QwenAuthenticationError(DashScopeError, exceptions.ModelAuthenticationError):
     """The key is wrong, or from another region."""
 
+    hint = "Check the key, and that region= names the region that issued it."
+
 
 class QwenPermissionDeniedError(DashScopeError, exceptions.ModelPermissionDeniedError):
     """The account may not use this model, or is unpaid."""
+
+    hint = "Check the account's bills and access, and if the model is retired."
 
 
 class QwenInvalidRequestError(DashScopeError, exceptions.ModelInvalidRequestError):
@@ -36,6 +41,10 @@ class QwenContextOverflowError(QwenInvalidRequestError, exceptions.ContextOverfl
 class QwenNotFoundError(DashScopeError, exceptions.ModelNotFoundError):
     """There is no such model."""
 
+    hint = (
+        "Check the model's name, if it is retired, the region, and that base_url ends in /api/v1."
+    )
+
 
 class QwenRateLimitError(DashScopeError, exceptions.ModelRateLimitError):
     """The account is throttled."""
@@ -48,13 +57,19 @@ class QwenAPIError(DashScopeError, exceptions.ModelAPIError):
 class QwenConnectionError(DashScopeError, exceptions.ModelConnectionError):
     """The service cannot be reached."""
 
+    hint = "Check the network, any proxy and base_url."
+
 
 class QwenTimeoutError(DashScopeError, exceptions.ModelTimeoutError):
     """The service went silent."""
 
+    hint = "Try again, or raise timeout=."
+
 
 class QwenIncompleteStreamError(DashScopeError, exceptions.IncompleteStreamError):
     """The reply stopped short."""
+
+    hint = "The reply is incomplete; try again."
 
 
 class QwenRefusalError(DashScopeError, exceptions.ModelRefusalError):
@@ -82,17 +97,6 @@ _BY_STATUS: dict[int | None, type[DashScopeError]] = {
     408: QwenTimeoutError,
     429: QwenRateLimitError,
 }
-_HINTS: dict[type[DashScopeError], str] = {
-    QwenAuthenticationError: "Check the key, and that region= names the region that issued it.",
-    QwenPermissionDeniedError: "Check the account's bills and access, and if the model is retired.",
-    QwenNotFoundError: (
-        "Check the model's name, the region and that base_url ends in /api/v1. "
-        "The model may be retired."
-    ),
-    QwenConnectionError: "Check the network, any proxy and base_url.",
-    QwenTimeoutError: "Try again, or raise timeout=.",
-    QwenIncompleteStreamError: "The reply is incomplete; try again.",
-}
 
 
 def typed_error(error: Exception, key: SecretStr) -> DashScopeError:
@@ -101,7 +105,7 @@ def typed_error(error: Exception, key: SecretStr) -> DashScopeError:
     source = error if isinstance(error, DashScopeError) else DashScopeError(repr(error))
     message = str(source.message).replace(key.get_secret_value(), "***")
     return kind(
-        f"{message} ({_HINTS[kind]})" if kind in _HINTS else message,
+        f"{message} ({kind.hint})" if hasattr(kind, "hint") else message,
         code=source.code,
         status_code=source.status_code,
         request_id=source.request_id,

@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -37,10 +37,10 @@ from langchain_community.chat_models.tongyi import ChatTongyi
 
 # Fields of the model that are sent as DashScope parameters of the same name.
 _THINKING = {"enable_thinking", "thinking_budget"}
-_SAMPLING = {"temperature", "top_p", "max_tokens", "seed", "stop", *_THINKING}
+_PARAMETERS = {"temperature", "top_p", "max_tokens", "seed", "stop", *_THINKING}
 # The fields that one call may set, and its other options.
-_CALL_FIELDS = {*_SAMPLING, "model", "model_kwargs", "timeout", "parallel_tool_calls"}
-_CALL_OPTIONS = {"tools", "tool_choice", "strict", "response_format"}
+_CALL_FIELDS = {*_PARAMETERS, "model", "model_kwargs", "timeout", "parallel_tool_calls"}
+_CALL_OPTIONS = {"tools", "tool_choice", "response_format"}
 _LANGCHAINS_OPTIONS = {"run_manager", "stream", "ls_structured_output_format"}
 _backoff = tenacity.wait_exponential_jitter(max=8)
 _LONGEST_WAIT = 60
@@ -105,9 +105,7 @@ class ChatQwen(ChatTongyi):
         state["__dict__"] = state["__dict__"] | {"dashscope_api_key": SecretStr("")}
         # The environment's key must not stand in for another account's, or go to that one's host.
         with suppress(AgentConfigError):
-            state["finds_key"] = (
-                settings.find_api_key() == self.dashscope_api_key.get_secret_value()
-            )
+            state["finds_key"] = settings.resolve_key(None)[0] == self.dashscope_api_key
         return state
 
     def __setstate__(self, state: dict[Any, Any]) -> None:
@@ -122,6 +120,12 @@ class ChatQwen(ChatTongyi):
     def validate_environment(cls, values: Any) -> Any:  # type: ignore[override]
         """Replace the parent's validator, which marks `streaming=False` as the user's choice."""
         return values
+
+    def bind_tools(self, tools: Sequence[Any], *, tool_choice: Any = None, **rest: Any) -> Any:
+        """Offer tools. `tool_choice` is `"auto"`, `"none"`, `"any"` or a tool's name."""
+        strict = rest.pop("strict", None)
+        schemas = [convert_to_openai_tool(tool, strict=strict) for tool in tools]
+        return self.bind(tools=schemas, tool_choice=tool_choice, **rest)
 
     def with_structured_output(self, schema: Any, *, include_raw: bool = False, **rest: Any) -> Any:
         """Answer with `schema`, which is offered as a tool that the model must call."""
@@ -144,8 +148,8 @@ class ChatQwen(ChatTongyi):
 
     @property
     def _identifying_params(self) -> dict[str, Any]:
-        names = (*sorted(_SAMPLING), "parallel_tool_calls", "model_kwargs", "base_url", "workspace")
-        return {"model": self.model_name} | {name: getattr(self, name) for name in names}
+        names = {*_PARAMETERS, "parallel_tool_calls", "model_kwargs", "base_url", "workspace"}
+        return {"model": self.model_name} | {name: getattr(self, name) for name in sorted(names)}
 
     def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> LangSmithParams:
         # Summarization trusts a reply's usage only if the providers match.
@@ -178,8 +182,8 @@ class ChatQwen(ChatTongyi):
                 field = "model_name" if name == "model" else name
                 self.__pydantic_validator__.validate_assignment(copy, field, options[name])
         settings.check_model_kwargs(copy.model_kwargs)
-        of_model = self.model_kwargs, self.model_dump(include=_SAMPLING)
-        of_call = copy.model_kwargs, copy.model_dump(include=_SAMPLING & given)
+        of_model = self.model_kwargs, self.model_dump(include=_PARAMETERS)
+        of_call = copy.model_kwargs, copy.model_dump(include=_PARAMETERS & given)
         layers = (*of_model, *of_call, {"response_format": options.get("response_format")})
         return copy, {k: v for layer in layers for k, v in layer.items() if v not in (None, [])}
 
@@ -242,8 +246,6 @@ class _Exchange:
     def _offer_tools(self, options: dict[str, Any]) -> list[str]:
         """Add the tools to the parameters, and return those of which the model must call one."""
         tools, choice, required = options.get("tools") or (), options.get("tool_choice"), []
-        if (strict := options.get("strict")) is not None:
-            tools = [convert_to_openai_tool(tool["function"], strict=strict) for tool in tools]
         if isinstance(choice, Mapping):
             choice = choice.get("function", {}).get("name", choice)
         if choice not in (None, False, "auto", "none"):

@@ -101,11 +101,8 @@ def _read_dotenv() -> Mapping[str, str | None]:
 
 
 def _dashscope_variables(variables: Mapping[str, str | None]) -> dict[str, str]:
-    return {
-        name: value.strip()
-        for name, value in variables.items()
-        if name.startswith("DASHSCOPE_") and value and value.strip()
-    }
+    stripped = {name: (value or "").strip() for name, value in variables.items()}
+    return {name: text for name, text in stripped.items() if text and name.startswith("DASHSCOPE_")}
 
 
 def resolve_endpoint(
