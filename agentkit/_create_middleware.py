@@ -5,16 +5,10 @@ import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypeAlias, get_args
 
-from langchain.agents.middleware import (
-    AgentMiddleware,
-    AgentState,
-    ModelRequest,
-    Runtime,
-    ToolCallRequest,
-    hook_config,
-)
-from langchain.agents.middleware.types import JumpTo
+from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, hook_config
+from langchain.agents.middleware.types import JumpTo, ToolCallRequest
 from langchain_core.tools import BaseTool
+from langgraph.runtime import Runtime
 
 from agentkit._checks._run_time import NODE_HOOKS, WRAP_HOOKS
 from agentkit._errors import AgentConfigError, HookMistakeError

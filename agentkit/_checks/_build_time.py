@@ -2,47 +2,27 @@
 
 import operator
 import re
+import typing
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import combinations, product, takewhile
 from types import UnionType
-from typing import (
-    Annotated,
-    Any,
-    NamedTuple,
-    NotRequired,
-    Required,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Annotated, Any, NamedTuple, NotRequired, Required
 
 from langchain.agents import middleware as built_ins
 from langgraph.channels import BaseChannel
 
+from agentkit import _upstream as upstream
 from agentkit import middlewares as pack
-from agentkit._checks._run_time import (
-    WRAP_HOOKS,
-    Rules,
-    checked,
-    explain_parallel_writes,
-    is_packs_hook,
-)
+from agentkit._checks._run_time import WRAP_HOOKS, checked, explain_parallel_writes, is_packs_hook
 from agentkit._compact_state import Deltas
 from agentkit._errors import AgentConfigError
 from agentkit._options import accepts
 from agentkit._placement import Placement, read_placements
 from agentkit._text import describe
-from agentkit._upstream import (
-    Graph,
-    Middleware,
-    backend_tools,
-    has_hook,
-    jump_targets,
-    model_turn_start,
-)
+from agentkit._upstream import Graph, Middleware
 from agentkit.middlewares.audit import append_entries
 
 _USERS_CALL = 3  # the stack level of the call to create_agent
@@ -62,11 +42,7 @@ def build_checked(
     _check_reducers(declared)
     _check_compaction(declared)
     doubts = list(_check_order(middleware))
-    rules = Rules(
-        state_keys=frozenset(declared),
-        model_can_jump=not any(has_hook(each, "after_model") for each in middleware),
-    )
-    agent: Graph = build([checked(each, rules) for each in middleware])
+    agent: Graph = build(checked(middleware, frozenset(declared)))
     _check_tool_rules(middleware, agent)
     explain_parallel_writes(agent, {key: each[-1].where for key, each in declared.items()})
     for doubt in (*doubts, *_bad_pairs(middleware), *_unheard_rejections(middleware, agent)):
@@ -144,34 +120,32 @@ def _picks(others: Any, other: Middleware, owner: Middleware) -> bool:
 def _bad_pairs(middleware: Sequence[Middleware]) -> Iterator[str]:
     for (position, one), (other_position, other) in product(enumerate(middleware), repeat=2):
         is_inside = other_position > position
-        match one, other:
-            case built_ins.ModelFallbackMiddleware(), built_ins.ModelRetryMiddleware() as retry:
-                if is_inside and retry.on_failure != "error":
+        hides = isinstance(other, built_ins.ModelRetryMiddleware) and other.on_failure != "error"
+        if isinstance(one, built_ins.ModelFallbackMiddleware) and hides and is_inside:
+            yield (
+                f"{other.name} turns its last failure into a reply, so {one.name} never hears of "
+                f"it. Give {other.name} on_failure='error'."
+            )
+        if isinstance(one, pack.PIIRedactionMiddleware) and isinstance(other, _HAS_OWN_MODEL):
+            yield (
+                f"{other.name} sends its own model the values that {one.name} hides. Give it a "
+                "model that may see them."
+            )
+        if isinstance(one, built_ins.HumanInTheLoopMiddleware) and one.interrupt_mode == "batched":
+            # after_model hooks run from the end of the list.
+            for hook in ("before_agent", "before_model", *(["after_model"] if is_inside else [])):
+                if "tools" in upstream.jump_targets(other, hook):
                     yield (
-                        f"{other.name} turns its last failure into a reply, so {one.name} never "
-                        f"hears of it. Give {other.name} on_failure='error'."
+                        f"{other.name}.{hook} can jump to 'tools', which skips the batched approval"
+                        f" of {one.name}. Use ApprovalMiddleware, or interrupt_mode='per_call'."
                     )
-            case pack.PIIRedactionMiddleware(), _ if isinstance(other, _HAS_OWN_MODEL):
-                yield (
-                    f"{other.name} sends its own model the values that {one.name} hides. Give it "
-                    "a model that may see them."
-                )
-            case built_ins.HumanInTheLoopMiddleware(interrupt_mode="batched"), _:
-                # after_model hooks run from the end of the list.
-                for hook in ("before_agent", "before_model", *["after_model"] * is_inside):
-                    if "tools" in jump_targets(other, hook):
-                        yield (
-                            f"{other.name}.{hook} can jump to 'tools', which skips the batched "
-                            f"approval of {one.name}. Use ApprovalMiddleware, or "
-                            "interrupt_mode='per_call'."
-                        )
 
 
 def _unheard_rejections(middleware: Sequence[Middleware], agent: Graph) -> Iterator[str]:
-    if model_turn_start(agent):
+    if upstream.model_turn_start(agent):
         return
-    hooks = ", ".join(each.name for each in middleware if has_hook(each, "after_agent"))
-    for approval, (name, tool) in product(middleware, backend_tools(agent).items()):
+    hooks = ", ".join(each.name for each in middleware if upstream.has_hook(each, "after_agent"))
+    for approval, (name, tool) in product(middleware, upstream.backend_tools(agent).items()):
         asks = isinstance(approval, pack.ApprovalMiddleware) and name in _tools_named_by(approval)
         if asks and tool.return_direct:
             yield (
@@ -185,7 +159,7 @@ def _unheard_rejections(middleware: Sequence[Middleware], agent: Graph) -> Itera
 
 
 def _check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
-    known = backend_tools(agent).keys()
+    known = upstream.backend_tools(agent).keys()
     has_client_tools = any(isinstance(each, pack.ClientToolMiddleware) for each in middleware)
     # A tool that arrives at run time needs one wrapper to offer it and one to run it.
     more_may_arrive = has_client_tools or all(
@@ -217,7 +191,8 @@ def _check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
 def _may_bring_tools(middleware: Middleware, hook: str) -> bool:
     """Neither the pack's wrap hooks nor LangChain's do, client tools aside."""
     is_built_in = any(type(middleware) is each for each in vars(built_ins).values())
-    return has_hook(middleware, hook) and not is_built_in and not is_packs_hook(middleware, hook)
+    is_known = is_built_in or is_packs_hook(middleware, hook)
+    return upstream.has_hook(middleware, hook) and not is_known
 
 
 def _tools_named_by(middleware: Middleware) -> Collection[str]:
@@ -280,7 +255,7 @@ def _declarations(
     declared: dict[str, list[Declaration]] = {}
     for owner, schema in [*owners, ("create_agent", state_schema or built_ins.AgentState)]:
         for each in _lineage(schema):
-            for key, hint in get_type_hints(each, include_extras=True).items():
+            for key, hint in typing.get_type_hints(each, include_extras=True).items():
                 where = f"{each.__name__} (the state_schema of {owner})"
                 declaration = Declaration(where, _extras(hint), tuple(_all_extras(hint)))
                 declared.setdefault(key, []).append(declaration)
@@ -288,7 +263,7 @@ def _declarations(
 
 
 def _lineage(schema: type) -> Iterator[type]:
-    schema = get_origin(schema) or schema
+    schema = typing.get_origin(schema) or schema
     for base in getattr(schema, "__orig_bases__", ()):
         if hasattr(base, "__total__"):
             yield from _lineage(base)
@@ -296,13 +271,13 @@ def _lineage(schema: type) -> Iterator[type]:
 
 
 def _extras(hint: Any) -> tuple[Any, ...]:
-    if get_origin(hint) in (Required, NotRequired):
-        (hint,) = get_args(hint)
-    return get_args(hint)[1:] if get_origin(hint) is Annotated else ()
+    if typing.get_origin(hint) in (Required, NotRequired):
+        (hint,) = typing.get_args(hint)
+    return typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ()
 
 
 def _all_extras(hint: Any) -> Iterator[Any]:
-    origin, parts = get_origin(hint), get_args(hint)
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         yield from (*_all_extras(parts[0]), *parts[1:])
     elif origin is UnionType or not isinstance(origin, type):  # but not the items of a list

@@ -1,10 +1,9 @@
 """What is checked while an agent runs: what each hook does, and parallel writes."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from difflib import get_close_matches
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn, cast
 
 from langchain.agents.middleware import AgentMiddleware, ExtendedModelResponse
@@ -63,20 +62,19 @@ def _intercept(method: Any, hook: str, is_async: bool, around: Any) -> Callable[
     return acall if is_async else call
 
 
-@dataclass(frozen=True)
-class Rules:
-    state_keys: frozenset[str]
-    model_can_jump: bool
-    """With no after_model hook, LangChain obeys a `jump_to` from wrap_model_call."""
+def checked(stack: Sequence[Middleware], state_keys: Set[str]) -> list[Middleware]:
+    """The list, with stand-ins that check each call of a hook."""
+    # With no after_model hook, LangChain obeys a `jump_to` from wrap_model_call.
+    model_can_jump = not any(has_hook(each, "after_model") for each in stack)
+    return [_stand_in(each, state_keys, model_can_jump) for each in stack]
 
 
-def checked(middleware: Middleware, rules: Rules) -> Middleware:
+def _stand_in(middleware: Middleware, keys: Set[str], model_can_jump: bool) -> Middleware:
     hooks = [h for h in HOOKS if has_hook(middleware, h) and not is_packs_hook(middleware, h)]
     if not hooks:
         return middleware
-    methods = intercepted(
-        middleware, hooks, lambda *call: _CheckedCall(middleware, rules, *call).run()
-    )
+    new_call = partial(_CheckedCall, middleware, keys, model_can_jump)
+    methods = intercepted(middleware, hooks, lambda hook, subject: new_call(hook, subject).run())
     shown_class: type = middleware.__class__
     for hook in hooks:
         if not defines(middleware, hook):
@@ -110,8 +108,11 @@ def _lacking(middleware: Middleware, wanted: str, present: str, calls: str) -> C
 
 
 class _CheckedCall:
-    def __init__(self, middleware: Middleware, rules: Rules, hook: str, subject: Any) -> None:
-        self._middleware, self._rules, self._hook, self._subject = middleware, rules, hook, subject
+    def __init__(
+        self, middleware: Middleware, keys: Set[str], model_can_jump: bool, hook: str, subject: Any
+    ) -> None:
+        self._middleware, self._hook, self._subject = middleware, hook, subject
+        self._state_keys, self._model_can_jump = keys, model_can_jump
         self._state: Mapping[str, Any] = subject if hook in NODE_HOOKS else subject.state
         self._before = dict(self._state)
         # Of the handler's result, as it was before the hook could edit it.
@@ -179,7 +180,7 @@ class _CheckedCall:
             raise self._escaping
 
     def _check_keys(self, update: Mapping[str, Any]) -> None:
-        known = self._rules.state_keys
+        known = self._state_keys
         for key in sorted(self._assigned() - update.keys()):
             declare = "" if key in known else ", and declare the key in its state_schema"
             self._fail(
@@ -206,7 +207,7 @@ class _CheckedCall:
                 f"can_jump_to=[{target!r}] to its decorator, to @hook_config or to "
                 "create_middleware()."
             )
-        obeyed = self._hook == "wrap_model_call" and self._rules.model_can_jump
+        obeyed = self._hook == "wrap_model_call" and self._model_can_jump
         if not obeyed and "jump_to" not in self._inner_keys:
             self._fail(
                 f"returned jump_to={target!r}, which would be ignored. Jump from before_model or "

@@ -11,25 +11,17 @@ from langchain_core.outputs import GenerationChunk
 
 from agentkit.testing._scripted_model import calls_as_text, new_call_id, pieces
 
-STATUS_OF_CODE = {
-    "InvalidParameter": 400,
-    "DataInspectionFailed": 400,
-    "Arrearage": 400,
-    "InvalidApiKey": 401,
-    "AccessDenied": 403,
-    "Model.AccessDenied": 403,
-    "AllocationQuota.FreeTierOnly": 403,
-    "ModelNotFound": 404,
-    "Throttling": 429,
-    "CommodityNotPurchased": 429,
-    "PrepaidBillOverdue": 429,
-    "PostpaidBillOverdue": 429,
-    "BudgetLimitExceeded": 429,
-    "InternalError": 500,
-    "RequestTimeOut": 500,
-    "ModelUnavailable": 503,
-    "ModelServingError": 503,
+_UNPAID = ("CommodityNotPurchased", "PrepaidBillOverdue", "PostpaidBillOverdue")
+_CODES = {
+    400: ("InvalidParameter", "DataInspectionFailed", "Arrearage"),
+    401: ("InvalidApiKey",),
+    403: ("AccessDenied", "Model.AccessDenied", "AllocationQuota.FreeTierOnly"),
+    404: ("ModelNotFound",),
+    429: ("Throttling", "BudgetLimitExceeded", *_UNPAID),
+    500: ("InternalError", "RequestTimeOut"),
+    503: ("ModelUnavailable", "ModelServingError"),
 }
+STATUS_OF_CODE = {code: status for status, codes in _CODES.items() for code in codes}
 _ROLES = ("system", "assistant", "user", "tool")
 
 

@@ -17,13 +17,8 @@ from langchain_core.messages import AIMessage
 
 from agentkit._errors import AgentConfigError
 from agentkit._options import require
-from agentkit.testing._dashscope_protocol import (
-    STATUS_OF_CODE,
-    RecordedRequest,
-    bodies,
-    faults,
-    texts_in,
-)
+from agentkit.testing import _dashscope_protocol as protocol
+from agentkit.testing._dashscope_protocol import STATUS_OF_CODE, RecordedRequest
 from agentkit.testing._scripted_model import Answer, as_message
 
 _KNOWN_MULTIMODAL = re.compile(
@@ -195,10 +190,8 @@ class FakeDashScope:
 
     def _next_reply(self) -> _Playable | ReplyFunction:
         if not self._script:
-            raise AssertionError(
-                f"FakeDashScope has no reply left for request {len(self.requests)}. "
-                "Add one to its script."
-            )
+            count = len(self.requests)
+            raise AssertionError(f"FakeDashScope has no reply left for request {count}. Add one.")
         return self._script.popleft()
 
     def _refusal(self, request: RecordedRequest, key: str) -> Failure | None:
@@ -207,12 +200,12 @@ class FakeDashScope:
         listed = request.model in self._multimodal_models
         if request.multimodal != (listed or bool(_KNOWN_MULTIMODAL.search(request.model))):
             return self.error("InvalidParameter", "url error, please check url")
-        if reason := next(faults(request, self._max_repeats), None):
+        if reason := next(protocol.faults(request, self._max_repeats), None):
             return self.error("InvalidParameter", reason)
         return self._inspect("Input", request.messages)
 
     def _inspect(self, side: str, data: object) -> Failure | None:
-        if not any(word in text for text in texts_in(data) for word in self._blocked_words):
+        if not any(word in t for t in protocol.texts_in(data) for word in self._blocked_words):
             return None
         return self.error("DataInspectionFailed", f"{side} data may contain inappropriate content.")
 
@@ -230,12 +223,10 @@ class _Server(ThreadingTCPServer):
     def __init__(self, answer: Callable[[RecordedRequest, str], _Playable]) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = answer
-        self.stopping = threading.Event()
         self.connections: list[socket.socket] = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self) -> None:
-        self.stopping.set()
         self.shutdown()
         self.server_close()
         for connection in self.connections:
@@ -266,15 +257,15 @@ class _Handler(BaseHTTPRequestHandler):
         elif isinstance(reply := self.server.answer(request, key), Failure):
             self._respond(reply.status, [], reply)
         elif isinstance(reply, AIMessage):
-            self._respond(200, bodies(reply, request), "close")
+            self._respond(200, protocol.bodies(reply, request), "close")
         elif self._streaming:
-            frames = bodies(reply.message, request)
+            frames = protocol.bodies(reply.message, request)
             count = len(frames) // 2 if reply.after is None else reply.after
             self._respond(200, frames[:-1][:count], reply.then)
         elif isinstance(reply.then, Failure):
             self._respond(reply.then.status, [], reply.then)
         else:
-            self._respond(200, bodies(reply.message, request), reply.then, half=True)
+            self._respond(200, protocol.bodies(reply.message, request), reply.then, half=True)
 
     def _read_request(self) -> RecordedRequest | Failure:
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -313,7 +304,7 @@ class _Handler(BaseHTTPRequestHandler):
                 text = f"id:{number}\nevent:{event}\n:HTTP_STATUS/{event_status}\ndata:{text}\n\n"
             self._write(text[: len(text) // 2] if half else text)
         if then == "stall":
-            self.server.stopping.wait()
+            self.rfile.read()  # until the client hangs up, or the server stops
         if then in ("drop", "stall"):
             self.close_connection = True
         else:

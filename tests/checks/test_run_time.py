@@ -1,4 +1,6 @@
 import operator
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import langchain.agents
@@ -262,3 +264,16 @@ def test_a_thread_moves_between_ours_and_stock_with_the_same_steps():
 
     ours, stock = create_agent, langchain.agents.create_agent
     assert story(ours, stock) == story(stock, ours) == story(ours, ours) == story(stock, stock)
+
+
+def test_a_run_executes_one_file_of_the_checks(make_agent):
+    hooks = create_middleware("mine", before_model=lambda s, r: None, wrap_tool_call=pass_on)
+    script = [tool_call("get_weather", city="北京"), "晴。"]
+    agent, files = make_agent(script, tools=[get_weather], middleware=[hooks]), set()
+    previous = sys.getprofile()
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        agent.invoke({"messages": "天气？"}, {"configurable": {"thread_id": "1"}})
+    finally:
+        sys.setprofile(previous)
+    assert {file.name for file in files if file.parent.name == "_checks"} == {"_run_time.py"}
