@@ -37,7 +37,8 @@ def dump_postgres(url):
     script = subprocess.check_output(["pg_dump", "--schema-only", "--no-owner", url], text=True)
     schema = re.findall(r"^(?:CREATE|ALTER) [^;]+", script, re.MULTILINE)
     with psycopg.connect(url) as db:
-        return _dump(db, schema, re.findall(r"^CREATE TABLE (\S+)", script, re.MULTILINE))
+        tables = re.findall(r"^CREATE (?:UNLOGGED )?TABLE (\S+)", script, re.MULTILINE)
+        return _dump(db, schema, tables)
 
 
 def load_sqlite(path, dump, thread_id):
@@ -64,13 +65,14 @@ def _dump(db, schema, tables):
 
 
 def _load(db, mark, dump, thread_id):
-    """Load the rows of one thread, or of all if `thread_id` is None."""
+    """Load the rows of one thread, of a list of them, or of all if `thread_id` is None."""
+    wanted = [thread_id] if isinstance(thread_id, str) else thread_id
     for statement in dump["schema"]:
         db.execute(statement)
     for name, table in dump["tables"].items():
         columns, rows = table["columns"], table["rows"]
-        if thread_id and "thread_id" in columns:
-            rows = [row for row in rows if row[columns.index("thread_id")] == thread_id]
+        if wanted and "thread_id" in columns:
+            rows = [row for row in rows if row[columns.index("thread_id")] in wanted]
         insert = f"INSERT INTO {name} VALUES ({', '.join([mark] * len(columns))})"
         db.cursor().executemany(insert, [list(map(_decode, row)) for row in rows])
 
