@@ -1,4 +1,4 @@
-"""Every call that was valid against the release still binds. Additions are allowed."""
+"""Every call that was valid against either release still binds. Additions are allowed."""
 
 import dataclasses
 import json
@@ -9,13 +9,26 @@ import pytest
 
 from tests.released import api
 from tests.released.dumps import DATA
+from tests.released.format2.surface import routes
 
-RELEASED = json.loads((DATA / "api.json").read_text(encoding="utf-8"))
+RELEASES = {
+    release: json.loads((DATA / file).read_text(encoding="utf-8"))
+    for release, file in {"format1": "api.json", "format2": "format2-api.json"}.items()
+}
+each_release = pytest.mark.parametrize("released", RELEASES.values(), ids=RELEASES)
 
 
-@pytest.mark.parametrize("path", RELEASED["names"])
-def test_a_public_name_is_used_as_before(path):
-    (package, name), was, value = path.split(":"), RELEASED["names"][path], resolve_name(path)
+def each_of(section):
+    return [
+        pytest.param(key, value, id=f"{release}-{key}")
+        for release, snapshot in RELEASES.items()
+        for key, value in snapshot[section].items()
+    ]
+
+
+@pytest.mark.parametrize(("path", "was"), each_of("names"))
+def test_a_public_name_is_used_as_before(path, was):
+    (package, name), value = path.split(":"), resolve_name(path)
     assert name in import_module(package).__all__
     if "parameters" in was:
         api.check_binds(was["parameters"], value.__init__ if "bases" in was else value)
@@ -31,21 +44,24 @@ def test_a_public_name_is_used_as_before(path):
         assert set(was["keys"]) <= value.__annotations__.keys()
 
 
-@pytest.mark.parametrize("taker", RELEASED["options"])
-def test_options_that_no_signature_shows_are_still_taken(taker):
-    api.TAKES_OPTIONS[taker](**RELEASED["options"][taker])
+@pytest.mark.parametrize(("taker", "options"), each_of("options"))
+def test_options_that_no_signature_shows_are_still_taken(taker, options):
+    api.TAKES_OPTIONS[taker.partition(",")[0]](**options)
 
 
-def test_the_demo_keeps_its_flags():
-    assert RELEASED["demo_flags"].items() <= api.demo_flags().items()
+@each_release
+def test_the_demo_keeps_its_flags(released):
+    assert released["demo_flags"].items() <= api.demo_flags().items()
 
 
-def test_the_route_keeps_its_path():
-    assert set(RELEASED["routes"]) <= set(api.routes())
+@each_release
+def test_the_routes_keep_their_paths(released):
+    assert set(released["routes"]) <= set(routes())
 
 
-def test_the_fixtures_are_used_as_before(request):
-    given = {name: request.getfixturevalue(name) for name in RELEASED["fixtures"]}
+@each_release
+def test_the_fixtures_are_used_as_before(released, request):
+    given = {name: request.getfixturevalue(name) for name in released["fixtures"]}
     model = given["scripted_model"](["好。"], repeat=True)
     agent = given["make_agent"](replies=model, middleware=[given["hook_recorder"].probe("A")])
     assert given["make_conversation"](agent=agent, context=None).send("你好").text == "好。"

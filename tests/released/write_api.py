@@ -1,6 +1,7 @@
-"""Write data/api.json.
+"""Write data/format2-api.json. An earlier form of this script wrote data/api.json.
 
-Run it only with the released version installed: `python -m tests.released.write_api`.
+Run it only with a checkout of the released commit as `agentkit`:
+`python -m tests.released.write_api`.
 """
 
 import dataclasses
@@ -14,6 +15,8 @@ import langchain.agents
 import agentkit.testing
 from tests.released import api
 from tests.released.dumps import DATA
+from tests.released.format2.surface import routes
+from tests.released.format2.write_threads import check_release
 
 PACKAGES = ["agentkit"] + [
     f"agentkit.{name}" for name in ("hitl", "middlewares", "server", "testing", "tongyi")
@@ -34,6 +37,11 @@ _OPTIONS = {
         "when": True,
         "expires_after": 1,
         "safe_to_repeat": True,
+    },
+    "approval rule, remembered": {"remember": True},
+    "approval rule, for staff": {
+        "reviewers": ["staff", "manager"],
+        "detach": True,
     },
     "chat_tongyi": {
         "top_p": 0.5,
@@ -68,7 +76,7 @@ def describe_class(cls, exported):
         if not hasattr(cls, "model_fields"):  # or LangChain's own fields would be pinned too
             names |= vars(cls(*arguments)).keys()
     names = sorted(n for n in names - {"model_config", "model_post_init"} if _is_public(n))
-    methods = [name for name in names if inspect.isroutine(getattr(cls, name, None))]
+    methods = [name for name in names if _is_a_method(getattr(cls, name, None))]
     if not issubclass(cls, Exception):
         described["parameters"] = api.parameters(cls.__init__)
     if dataclasses.is_dataclass(cls):
@@ -78,11 +86,16 @@ def describe_class(cls, exported):
     return described
 
 
+def _is_a_method(value):
+    return inspect.isroutine(value) and callable(value)  # a cached_property is only the first
+
+
 def _is_public(name):
     return name in _PROTOCOLS or not name.startswith("_")
 
 
 def main():
+    check_release()
     found = {
         f"{package}:{name}": getattr(module, name)
         for package in PACKAGES
@@ -100,7 +113,7 @@ def main():
         },
         "options": _OPTIONS,
         "demo_flags": api.demo_flags(),
-        "routes": api.routes(),
+        "routes": routes(),
         "fixtures": [
             name
             for plugin in plugins
@@ -109,7 +122,7 @@ def main():
         ],
     }
     text = json.dumps(snapshot, ensure_ascii=False, indent=1)
-    (DATA / "api.json").write_text(text + "\n", encoding="utf-8")
+    (DATA / "format2-api.json").write_text(text + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
