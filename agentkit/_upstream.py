@@ -19,7 +19,6 @@ from typing import (
     NotRequired,
     Self,
     TypeAlias,
-    TypedDict,
     TypeVar,
     cast,
     get_args,
@@ -50,6 +49,7 @@ from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 from langgraph.runtime import ExecutionInfo
 from langgraph.types import Command, Interrupt, PregelTask
+from typing_extensions import TypedDict
 
 # How `create_agent` names and wires the nodes of its graph.
 

@@ -54,7 +54,7 @@ def require_its_ledger(question: Question, store: ThreadStore) -> None:
             f"{culprit}: no ledger can be found beside {type(store.saver).__name__}, so it "
             'could run twice. Add ledger=Ledger("sqlite:///ledger.db") to ApprovalMiddleware.'
         )
-    if question.asked.get("ledger") not in (None, database.id):
+    if question.asked.get("ledger") not in (None, store.ledger_id()):
         raise AgentConfigError(
             f"{culprit}: it was asked under another ledger than the one at {database.label}. Give "
             "that one to ApprovalMiddleware as ledger=. If it is lost, reject or cancel the call."

@@ -227,12 +227,12 @@ class Call:
 
     def _new_record(self) -> CallRecord:
         return CallRecord(
-            thread_id=str(self.task.thread_id),
+            thread_id=self.store.thread_id if self.store else str(self.task.thread_id),
             key=self.origin.place,
             name=self.proposed["name"],
             proposed_args=plain(self.proposed["args"]),
             tool_call_id=self.proposed["id"],
-            reply_id=self.origin.reply and self.origin.reply.id,
+            reply_id=self.origin.reply.id if self.origin.reply else None,
             turn=self.turn,
         )
 
@@ -244,7 +244,7 @@ class Call:
         # Only the ledger can say that staff have decided.
         earlier = [Question.decided_in(a) for a in carried if not a[DECISION_KEY].get("votes")]
         if not record.version and any(each.asker for each in earlier):
-            record.key = self.task.task_id  # which its idempotency key was made from
+            record.key = self.task.task_id  # which an older format made the idempotency key from
         own = (q for q in self.shown if self._is_own(q) and (self.run or not q.is_positional))
         for question in (q for q in (*earlier, *own) if not record.question(q.id)):
             record.questions.append(deepcopy(question))
@@ -269,12 +269,6 @@ class Call:
 
         def stamped(record: CallRecord) -> None:
             change(record)
-            if not record.version:
-                record.thread_id, record.agent, record.user = (
-                    store.thread_id,
-                    store.agent,
-                    store.user,
-                )
             record.place = record.place or self.origin.place
             record.checkpoint_id = top_checkpoint_id() or record.checkpoint_id
 
@@ -286,10 +280,10 @@ class Call:
         question_id = f"{self.origin.question_prefix}{number:04x}"
         return Question(id=question_id, kind=kind, asked=asked, **details)
 
-    def ask(self, question: Question) -> Steps[NoReturn]:
+    def ask(self, question: Question) -> Steps[Any]:
         """Put the question on record, and then pause."""
         yield Wait(partial(self.change, lambda record: record.ask(deepcopy(question))))
-        return (yield from self.pause_at(question))
+        yield from self.pause_at(question)
 
     def pause_at(self, question: Question) -> Steps[NoReturn]:
         yield from self.erase_unnamed_answer()

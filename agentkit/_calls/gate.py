@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -159,8 +160,7 @@ class Execution:
             message.response_metadata[APPROVED_KEY] = True
         if call.record.attempt is None and not isinstance(error, OutcomeUnknownError):
             return result
-        attempt: Attempt = {"status": "started", "args": self.arguments.shown}
-        attempt.update(call.record.attempt or {})
+        attempt = copy(call.record.attempt) or Attempt(status="started", args=self.arguments.shown)
         if isinstance(error, OutcomeUnknownError):
             attempt["status"] = "unknown"
         elif error is None:
@@ -552,7 +552,7 @@ class CurrentCall:
     @property
     def resumed(self) -> bool:
         """Whether an earlier run let this call past this point, so that a quota counts it once."""
-        (used, ahead), call = replayed_answers(), self._gate and self._gate.call
+        (used, ahead), call = replayed_answers(), self._gate.call if self._gate else None
         if ahead or (unnamed_answer() is not None and not (call and call.took_unnamed_answer)):
             return True
         if call is None:

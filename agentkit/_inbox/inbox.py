@@ -215,13 +215,13 @@ class Inbox:
 
         if by is not None and not roles:
             return []
-        start = after and (after.asked_at, after.id)
+        start = (after.asked_at, after.id) if after else None
         page = yield Wait(partial(self._reviews.open, "review", start, limit, is_wanted))
         return PendingCalls(each.as_review() for each in page)  # type: ignore[return-value]
 
     def _unknown(self, after: UnknownCall | None, limit: int) -> Steps[list[UnknownCall]]:
         _check_page(after, UnknownCall, limit)
-        start = after and (after.found_at, after.id)
+        start = (after.found_at, after.id) if after else None
         page = yield Wait(partial(self._reviews.open, "unknown", start, limit, bool))
         return [each.as_unknown_call() for each in page]
 

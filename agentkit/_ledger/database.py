@@ -55,20 +55,20 @@ class Database:
         )
         self.label = label
         self.upgraded_agents: set[str] = set()
-        self._id: str | None = None
+        self.id: str | None = None
         self._guard = threading.Lock()
         self._worker: Worker | None = None
         self._transaction = threading.local()
         _databases.add(self)
         weakref.finalize(self, self.engine.dispose)
 
-    @property
-    def id(self) -> str:
-        """Tells this ledger from every other. The first use sets up the tables."""
-        if self._id is None:
-            with self._reporting(), self.setting_up(), self._atomic():
-                self._id = migration.set_up(self._transaction.connection, self.label)
-        return self._id
+    def set_up(self) -> str:
+        """Create or upgrade the tables, once. Returns what tells this ledger from every other."""
+        if (found := self.id) is None:
+            with self._reporting(), self.setting_up(), self._atomic() as connection:
+                found = migration.set_up(connection, self.label)
+            self.id = found
+        return found
 
     def read(self, statement: str, **values: Any) -> Sequence[Any]:
         with self._connection() as connection:
@@ -82,7 +82,7 @@ class Database:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Outside one, each statement commits by itself."""
-        assert self.id
+        self.set_up()
         with self._reporting(), self._atomic():
             yield
 
@@ -92,7 +92,7 @@ class Database:
         return [row.thread_id for row in self.read(migration.WITH_STAFF, agent=agent)]
 
     def join(self) -> Worker:
-        assert self.id
+        self.set_up()
         with self._guard, self._reporting():
             if self._worker is None or self._worker.is_retired:
                 number, signs = secrets.randbits(62) + 1, ExitStack()
@@ -128,20 +128,20 @@ class Database:
 
     @contextmanager
     def _connection(self) -> Iterator[sqlalchemy.Connection]:
-        assert self.id
         if connection := getattr(self._transaction, "connection", None):
             yield connection
         else:
+            self.set_up()
             with self._reporting(), self.engine.connect() as connection:
                 yield connection
 
     @contextmanager
-    def _atomic(self) -> Iterator[None]:
+    def _atomic(self) -> Iterator[sqlalchemy.Connection]:
         with self.engine.connect() as connection:
             connection.exec_driver_sql(self.begin)
             self._transaction.connection = connection
             try:
-                yield
+                yield connection
                 connection.exec_driver_sql("COMMIT")
             except BaseException:
                 connection.invalidate()
@@ -154,6 +154,7 @@ class Database:
         try:
             yield
         except (SQLAlchemyError, OSError) as error:
+            self.id = None  # it may come back as another, or empty
             cause = str(getattr(error, "orig", None) or error).strip().partition("\n")[0]
             raise AgentKitError(
                 f"The ledger at {self.label} failed: {cause}. Once it works again, call recover()."
@@ -162,7 +163,9 @@ class Database:
 
 @cache
 def _compiled(statement: str, is_gone: str) -> sqlalchemy.TextClause:
-    lists = [sqlalchemy.bindparam("keys", expanding=True)] if ":keys" in statement else []
+    lists: list[Any] = (
+        [sqlalchemy.bindparam("keys", expanding=True)] if ":keys" in statement else []
+    )
     return sqlalchemy.text(statement.replace("is_gone", is_gone)).bindparams(*lists)
 
 

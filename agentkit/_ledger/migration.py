@@ -105,6 +105,10 @@ def upgrade_thread(store: Any, old_format: int) -> None:
             users.append(unquote(store.thread_id.partition("/")[0]))
         fresh.user = users[-1] if users else None
         cancelled = next((key for key, _ in _with_prefix(rows[::-1], "cancel:")), None)
+        # A review that the run was waiting for was cancelled with no such row.
+        withdrawn = (row for row in questions if row.status == "withdrawn" and row.is_live)
+        for row in withdrawn if store.saver else ():
+            cancelled = _value(store, row)["step"] or cancelled
         intent = {"intent": cancelled and "cancel", "target": cancelled}
         database.write(_UPGRADED, thread | intent | {"owner": fresh.user})
         if store.saver:  # or else the thread is being deleted
@@ -116,17 +120,18 @@ class _Records:
     """Gathers a thread's old rows by call. A call keeps its key, and so its idempotency key."""
 
     def __init__(self, store: Any) -> None:
-        self._store, self._records = store, store.records
+        self._store = store
+        self._records: dict[str, CallRecord] = {}
 
     def convert(self, rows: Sequence[Any], questions: Sequence[Any]) -> list[CallRecord]:
         for key, row in _with_prefix(rows, "call:"):
             record = self._record(key, row.name)
-            record.attempt = self._value(row)
+            record.attempt = _value(self._store, row)
             record.is_done = row.status in ("finished", "failed")
         for row in questions:
             (self._add_question if row.kind == "question" else self._add_case)(row)
         for key, row in _with_prefix(rows, "answer:"):
-            record, answer = self._record(key, row.name), self._value(row)["answer"]
+            record, answer = self._record(key, row.name), _value(self._store, row)["answer"]
             if question := record.question(key):
                 question.accept(answer, _time(row.updated_at))
                 question.is_remembered = False  # its own row says whether it still is
@@ -136,7 +141,10 @@ class _Records:
                 record.questions = [unread]
         for key, row in _with_prefix(rows, "remember:"):
             asked = {"middleware": key.partition(":")[0], "name": row.name, "args": {}}
-            question, said = Question(id=key, kind="approval", asked=asked), self._value(row)
+            question, said = (
+                Question(id=key, kind="approval", asked=asked),
+                _value(self._store, row),
+            )
             answer = {"type": "approve", "by": said["by"], "remember": True}
             question.accept(answer, _time(said["time"]))
             record = self._record(row.key, row.name)
@@ -146,13 +154,15 @@ class _Records:
     def _add_question(self, row: Any) -> None:
         record = self._record(row.id, row.name)
         record.agent, record.is_done = row.agent, not row.is_live
-        record.questions = [Question.shown_by(Interrupt(self._value(row)["question"], row.id))]
-        record.questions[0].interrupt_id = None
+        record.questions = [
+            Question.shown_by(Interrupt(_value(self._store, row)["question"], row.id))
+        ]
+        record.questions[0].interrupt_id = None  # the checkpoint says
         if record.is_done:
             record.questions[0].close("withdrawn")  # unless an answer follows
 
     def _add_case(self, row: Any) -> None:
-        case = self._value(row)
+        case = _value(self._store, row)
         record = self._record(case["attempt_key"], row.name)
         edits = [v for v in case["votes"] if v["decision"] == "edit" and not v.get("carried")]
         form = {"properties": {"args": case["args_schema"]}}
@@ -169,8 +179,8 @@ class _Records:
             is_passed_on=case["is_passed_on"],
             due_at=timestamp(_time(row.due_at)) if row.due_at and row.closed_at else None,
             **{name: case[name] for name in ("votes", "seats", "earlier_args", "events")},
-            **{name: time and timestamp(time) for name, time in times.items()},
         )
+        vars(question).update({name: time and timestamp(time) for name, time in times.items()})
         if edits and case["given_args"] is not None:
             question.edited = {"given": case["given_args"], "shown": case["args"]}
         if case["step"] is None:
@@ -185,8 +195,9 @@ class _Records:
     def _record(self, key: str, name: str) -> CallRecord:
         return self._records.setdefault(key, self._store.new_record(key, name=name, place=None))
 
-    def _value(self, row: Any) -> Any:
-        return self._store.saver.serde.loads_typed((row.encoding, row.value))
+
+def _value(store: Any, row: Any) -> Any:
+    return store.saver.serde.loads_typed((row.encoding, row.value))
 
 
 def _with_prefix(rows: Sequence[Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -62,7 +62,9 @@ def database_beside(saver: Any) -> Database:
     options = _options_of(saver)
     with _guard:
         name = repr(sorted(options.items()))
-        return _servers.get(name) or _servers.setdefault(name, _postgres(options))
+        database = _servers.get(name) or _servers.setdefault(name, _postgres(options))
+    database.id = None  # the tables may have been dropped since the last checkpointer was made
+    return database
 
 
 def _options_of(saver: Any) -> dict[str, Any]:
@@ -80,7 +82,8 @@ def _options_of(saver: Any) -> dict[str, Any]:
 
 def _ask(saver: Any, query: str) -> tuple[Any, Any]:
     """One of the checkpointer's own connections' details, and the first row that it answers."""
-    borrow = getattr(saver.conn, "connection", lambda: nullcontext(saver.conn))
+    is_a_pool = hasattr(saver.conn, "getconn")
+    borrow = saver.conn.connection if is_a_pool else lambda: nullcontext(saver.conn)
 
     async def ask_async() -> tuple[Any, Any]:
         async with saver.lock, borrow() as connection:

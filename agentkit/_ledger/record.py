@@ -371,19 +371,23 @@ class CallRecord:
         self.is_done = True
         self.give_up()
 
+    def abandon(self) -> None:
+        """The thread no longer has the call, so there is nobody to tell."""
+        self.cancel()
+        self.finish()
+
     def outcome_of(self, review: Question) -> str | None:
         if review.is_open or review.is_passed_on:
             return "passed_on" if review.is_passed_on else None
         if unknown := self.unknown:
-            found = unknown.votes[-1]["says"]["status"] if unknown.votes else "unknown"
+            found = unknown.votes[-1]["says"]["status"] if unknown.is_delivered else "unknown"
             return "not_run" if found == "error" else str(found)
-        match self.attempt:
-            case {"status": "finished", "result": result}:
-                message = message_in(result, ...)
-                return "error" if message and message.status == "error" else "ok"
-            case {"status": "failed"} if self.is_done or not self.attempt.get("safe_to_repeat"):
-                return "error"
-        return "not_run" if self.is_done else None
+        if not self.attempt or (review.due_at and not self.is_done):
+            return "not_run" if self.is_done else None
+        if self.attempt["status"] == "finished":
+            message = message_in(self.attempt["result"], ...)
+            return "error" if message and message.status == "error" else "ok"
+        return "error" if self.attempt["status"] == "failed" else None
 
 
 def empty_seats(seats: Sequence[str], votes: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -135,7 +135,7 @@ _PAGE_OF_CLOSED = f"""
 PAGE_OF_CLOSED = _PAGE_OF_CLOSED.format("TRUE")
 PAGE_OF_CLOSED_BY_NAME = _PAGE_OF_CLOSED.format("h.name = :name")
 COUNT_ENDED = f"""
-    SELECT count(*) AS ended FROM {_CLOSED}
+    SELECT count(*) + count(*) FILTER (WHERE h.kind = 'unknown') FROM {_CLOSED}
     WHERE h.thread_id = :thread_id AND h.reviewer = '' AND NOT c.is_live"""
 OVERDUE = f"""
     {_CALLS} FROM agentkit_calls c

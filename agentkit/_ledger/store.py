@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -91,9 +91,12 @@ class ThreadStore:
         self._is_released = False
         self._guard = threading.Lock()  # a cancelled task releases while another thread acquires
 
-    @cached_property
+    @property
     def database(self) -> "Database":
         return database_of(self.ledger, self.saver)
+
+    def ledger_id(self) -> str | None:
+        return None if self.database.is_stand_in else self.database.set_up()
 
     def lock_named(self, *name: str) -> "ThreadStore":
         """A lock on something that is not a thread."""
@@ -213,8 +216,7 @@ class ThreadStore:
         return [record for record in list(self.records.values()) if is_wanted(record)]
 
     def new_record(self, key: str, **details: Any) -> CallRecord:
-        whose: Any = {"thread_id": self.thread_id, "agent": self.agent, "user": self.user}
-        return CallRecord(key=key, **{"place": key, **whose, **details})
+        return CallRecord(thread_id=self.thread_id, key=key, **{"place": key, **details})
 
     def find_question(self, interrupt: Interrupt) -> tuple[CallRecord, Question]:
         """The question that a checkpoint shows. One that is not on record gets a blank record."""
@@ -226,6 +228,8 @@ class ThreadStore:
                 shown.accept(question.answer, datetime.fromisoformat(question.asked_at))
                 record.questions = [shown]
             elif question.subject == shown.subject:
+                question.schema = question.schema or shown.schema  # format 2 kept neither
+                question.interrupt_id = question.interrupt_id or shown.interrupt_id
                 return record, question
             else:
                 shown.id = shown.other_id
@@ -264,6 +268,7 @@ class ThreadStore:
     ) -> bool:
         """Store the next version of a record, unless someone else has."""
         record.version += 1
+        record.agent, record.user = record.agent or self.agent, record.user or self.user
         stored = vars(record) | {"questions": [vars(each) for each in record.questions]}
         encoding, value = self.saver.serde.dumps_typed(stored)
         if entries := _history_of(record, before):

@@ -14,18 +14,18 @@ from agentkit.hitl._view import ThreadView
 
 def learn_from_the_thread(record: CallRecord, view: ThreadView, *, is_behind: bool) -> None:
     """Note a result that the thread shows. If it has lost the call, the outcome is unknown."""
-    messages, result = view.top.messages, None
+    messages, result, is_found = view.top.messages, None, False
     for n, reply in enumerate(messages):
         is_delivery = reply.response_metadata.get(DELIVERY_SOURCE) == record.key
         if is_delivery or (reply.id and reply.id == record.reply_id):
             ends = (i for i, each in enumerate(messages) if i > n and each.type == "ai")
             calls = latest_calls(messages[n : next(ends, None)])
             its = (r for call, r in calls if is_delivery or call["id"] == record.tool_call_id)
-            result = next(its, None) or False
+            result, is_found = next(its, None), True
     question = next(each for each in reversed(record.questions) if each.asker)
     if result and APPROVED_KEY in result.response_metadata:
         record.attempt = {"status": "finished", "args": question.args, "result": result}
-    elif (is_behind and result is None) or (result and signed_status(result) == "unknown"):
+    elif (is_behind and not is_found) or (result and signed_status(result) == "unknown"):
         record.attempt = {"status": "unknown", "args": question.args}
     if record.attempt:
         if question.is_open:

@@ -220,7 +220,7 @@ class Thread:
         if not force:
             self.refuse_beside_a_plain_run()
         # A review or a deadline that only the checkpoint shows must be found by inbox and sweep.
-        ours, known = (None, self.store.database.id), self.store.matching(lambda r: r.version)
+        ours, known = (None, self.store.ledger_id()), self.store.matching(lambda r: r.version)
         lost = (p for p in view.pauses if p.question.asked.get("ledger") in ours)
         lost = (p for p in lost if p.question.is_for_staff or p.question.expires_at)
         for record in (*known, *(pause.record for pause in lost if not pause.record.version)):
@@ -233,7 +233,7 @@ class Thread:
         def leave(record: CallRecord) -> None:
             has_left, is_detached = view.has_left(record, self._delivered), record.undelivered
             if view.is_older_than(record) and has_left:
-                record.cancel()
+                record.abandon()
             elif record.may_yet_run and (has_left or (is_behind and is_detached)):
                 learn_from_the_thread(record, view, is_behind=is_behind)
             if has_left:
@@ -320,7 +320,7 @@ class Thread:
         self, view: ThreadView, record: CallRecord, *, closing: bool = False
     ) -> Steps[ThreadView]:
         """Bring a detached question's ending to a thread that has nothing open."""
-        self._delivered.add(record.detached and record.detached.delivery_id)
+        self._delivered.add(record.detached.delivery_id if record.detached else None)
         if takes_deliveries(self.agent):
             # Past the `after_model` hooks, which have seen and counted the call already.
             update, node = {"messages": delivery_messages(record)}, model_turn_end(self.agent)
@@ -376,10 +376,15 @@ class Thread:
             client_tools=self.client_tools,
         )
         # Our own questions find their answers in the ledger. LangGraph hands out the others'.
-        answered = (pause.question for pause in view.answered if pause.id in deliver)
-        answers = {
-            q.interrupt_id: q.as_replayed() for q in answered if q.is_positional and not q.asker
-        }
+        asked = (
+            q for pause in view.answered if pause.id in deliver for q in pause.record.questions
+        )
+        theirs = (
+            q
+            for q in asked
+            if q.is_positional and not q.asker and (q.votes or q.status == "answered")
+        )
+        answers = {question.interrupt_id: question.as_replayed() for question in theirs}
         options = {
             "config": thread_config(
                 self.id, **{RUN_KEY: run}, **({CLOSING_KEY: True} if closing else {})
@@ -455,7 +460,7 @@ class Thread:
         yield from self._intend("rewind", first)
         turns = {message.id for message in dropped}
         for record in self.store.matching(lambda each: each.undelivered and each.turn in turns):
-            yield Wait(partial(self.store.change, record, lambda r: (r.cancel(), r.finish())))
+            yield Wait(partial(self.store.change, record, CallRecord.abandon))
         view = yield from self.close(view)
         yield from self._leave_behind(view)
         removals = [RemoveMessage(str(message.id)) for message in removed_from(view, first)]

@@ -138,11 +138,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             return None
         if question.is_overdue:
             return call.close("expired", EXPIRED)
-        if store := call.store:
-            database = yield Wait(lambda: store.database)
-            question.asked["ledger"] = (
-                None if database.is_stand_in else (yield Wait(lambda: database.id))
-            )
+        question.asked["ledger"] = yield Wait(lambda: call.store and call.store.ledger_id())
         if seats:
             run = _require_an_inbox(call, request, detach=rule.get("detach", False))
             _address_to_staff(question, seats, call, request, earlier)
@@ -338,6 +334,8 @@ def _take_older_answer(call: Call, question: Question) -> bool:
     question.accept(answer)
     call.record.questions.insert(len(call.honoured), question)
     call.honoured.append(question.id)
+    if not call.record.version:
+        call.record.key = call.task.task_id  # which its idempotency key was made from
     return True
 
 

@@ -157,7 +157,7 @@ def _announced(write, name, reach):
 
 
 def _die_during(bank, at, method, args):
-    counter = itertools.count()
+    counter, writes, written, in_transaction = itertools.count(), itertools.count(1), [], [False]
 
     def reach(point):
         if at in (point, next(counter)):
@@ -165,8 +165,14 @@ def _die_during(bank, at, method, args):
 
     @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
     def after_ledger_write(connection, cursor, statement, *_):
-        if statement.startswith(("INSERT INTO agentkit_ledger", "UPDATE")):
-            reach(f"after ledger {statement.split()[0].lower()}")
+        # Taking the lock changes nothing, and a transaction's writes count at its end.
+        verb, is_open = statement.split()[0], in_transaction[0]
+        in_transaction[0] = verb == "BEGIN" or (is_open and verb != "COMMIT")
+        if verb in ("INSERT", "UPDATE") and "previous_worker" not in statement:
+            written.append(statement)
+        if written and not in_transaction[0]:
+            written.clear()
+            reach(f"after ledger write {next(writes)}")
 
     with bank.open(reach) as chat:
         getattr(chat, method)(*args)

@@ -11,6 +11,9 @@ from tests.support import LOCATE, entries, pick, results
 
 pytestmark = pytest.mark.slow
 
+# A resume stores the answers, then the start of the tool, then its result.
+ANSWERED, FINISHED = "after ledger write 1", "after ledger write 3"
+
 # Each of these starts dozens of processes, so they cover every pair of settings, not every triple.
 EVERY_PAIR = pytest.mark.parametrize(
     ("store", "mode", "nested"),
@@ -130,7 +133,7 @@ def test_a_tool_that_is_safe_to_repeat_is_run_again(bank):
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_killed_after_the_tool_the_recorded_result_is_used(bank, repeatable):
     bank = replace(bank, rule={"safe_to_repeat": repeatable})
-    assert bank.killed("after ledger update", "resume", bank.pause()[0].edit({"amount": 3}))
+    assert bank.killed(FINISHED, "resume", bank.pause()[0].edit({"amount": 3}))
     entry, text = payment(bank.call("recover").state)
     assert pick(entry, "status", "executed_args") == ("ok", {"amount": 3})
     assert text.endswith("已付3")
@@ -140,9 +143,9 @@ def test_killed_after_the_tool_the_recorded_result_is_used(bank, repeatable):
 @pytest.mark.parametrize(
     ("point", "status", "paid", "says"),
     [
-        ("after ledger insert", "cancelled", [], "before it ran"),
+        (ANSWERED, "cancelled", [], "before it ran"),
         ("after paying", "unknown", [5], "unknown"),
-        ("after ledger update", "ok", [5], "已付5"),
+        (FINISHED, "ok", [5], "已付5"),
     ],
 )
 def test_a_new_message_after_a_kill_tells_the_truth(bank, point, status, paid, says):

@@ -1,7 +1,5 @@
-import sqlite3
 import threading
 import traceback
-import warnings
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,10 +7,9 @@ import psycopg
 import pytest
 import sqlalchemy
 from langchain.agents.middleware import wrap_tool_call
-from langgraph.checkpoint.sqlite import SqliteSaver
 
 from agentkit import AgentConfigError, AgentKitError, Conversation, Ledger, StaleAnswerError
-from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
+from agentkit.middlewares import ApprovalMiddleware
 from agentkit.testing import tool_call
 from tests.hitl.bank import processes, use_ledger
 from tests.stores import new_postgres_database
@@ -45,19 +42,19 @@ def test_many_processes_can_be_the_first_to_use_it(new_url):
     for worker in workers:
         worker.join(60)
     assert [worker.exitcode for worker in workers] == [0] * 6
-    assert query(new_url, "SELECT version FROM agentkit_schema") == [(2,)]
+    assert query(new_url, "SELECT version FROM agentkit_schema") == [(3,)]
 
 
 def test_a_newer_schema_is_refused(new_url):
     use_ledger(new_url, 0, threading.Barrier(1))
-    query(new_url, "UPDATE agentkit_schema SET version = 3")
-    with pytest.raises(AgentConfigError, match="schema version 3"):
+    query(new_url, "UPDATE agentkit_schema SET version = 4")
+    with pytest.raises(AgentConfigError, match="schema version 4"):
         use_ledger(new_url, 0, threading.Barrier(1))
 
 
 def test_a_threads_rows_can_be_deleted(bank, db):
     def rows(each):
-        text = "SELECT name, status FROM agentkit_ledger WHERE thread_id = :id ORDER BY key"
+        text = "SELECT name FROM agentkit_calls WHERE thread_id = :id ORDER BY name"
         return query(bank.store.ledger, text, id=each.thread_id)
 
     other = bank.on_new_thread()
@@ -68,14 +65,14 @@ def test_a_threads_rows_can_be_deleted(bank, db):
         db.wait(db.ledger.adelete_thread(bank.thread_id))
     else:
         db.ledger.delete_thread(bank.thread_id)
-    assert (rows(bank), rows(other)) == ([], [("pay", "accepted"), ("pay", "finished")])
+    assert (rows(bank), rows(other)) == ([], [("locate",), ("pay",)])
     with pytest.raises(StaleAnswerError):
         bank.call("resume", answer)
 
 
 @pytest.mark.parametrize("mode", ["invoke"])
 def test_with_the_database_gone_an_approved_tool_does_not_start(new_url, talk):
-    faults = ["ALTER TABLE agentkit_ledger RENAME TO gone"]
+    faults = ["ALTER TABLE agentkit_calls RENAME TO gone"]
 
     @wrap_tool_call
     def break_it(request, handler):
@@ -89,7 +86,7 @@ def test_with_the_database_gone_an_approved_tool_does_not_start(new_url, talk):
         with pytest.raises(AgentKitError, match="ledger"):
             chat.resume(chat.send("付款").pending[0].approve())
         assert paid == []
-        query(new_url, "ALTER TABLE gone RENAME TO agentkit_ledger")
+        query(new_url, "ALTER TABLE gone RENAME TO agentkit_calls")
         assert (chat.recover().text, paid) == ("好。", [5])
 
 
@@ -141,18 +138,3 @@ def test_an_unreachable_database_is_reported_without_its_password(tmp_path):
     with pytest.raises(AgentKitError, match="The ledger at") as caught:
         Conversation(build(["好。"]), "t", ledger=ledger).send("你好")
     assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + repr(ledger)
-
-
-def test_a_durable_checkpointer_with_no_ledger_draws_one_warning(tmp_path):
-    with (
-        closing(sqlite3.connect(tmp_path / "t.db")) as connection,
-        warnings.catch_warnings(record=True) as seen,
-    ):
-        warnings.simplefilter("always")
-        agent = build(["好。"], AuditMiddleware(), checkpointer=SqliteSaver(connection))
-        Conversation(build(["好。"]), "in memory")
-        Conversation(agent, "guarded", ledger=Ledger(f"sqlite:///{tmp_path / 'l.db'}"))
-        assert seen == []
-        for thread_id in "ab":
-            Conversation(agent, thread_id)
-    assert [(w.filename, "ledger=" in str(w.message)) for w in seen] == [(__file__, True)]

@@ -2,14 +2,15 @@
 
 import time
 from contextlib import closing
-from datetime import UTC, datetime
 from uuid import uuid4
 
 import pytest
 import sqlalchemy
+from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import CompactState, Conversation, Ledger, ThreadBusyError
-from agentkit._ledger import Row, _hold, store_in
+from agentkit._ledger.record import CallRecord
+from agentkit._ledger.store import ThreadStore
 from agentkit.middlewares import AuditMiddleware
 from agentkit.testing import ScriptedModel
 from tests.hitl.test_ledger import query
@@ -20,7 +21,7 @@ from tests.support import build
 
 
 def rows(store, thread_id):
-    tables = "agentkit_ledger", "agentkit_questions", "agentkit_runs"
+    tables = "agentkit_calls", "agentkit_history", "agentkit_threads"
     texts = (f"SELECT * FROM {table} WHERE thread_id = :id ORDER BY 2" for table in tables)
     return [query(store.ledger, text, id=thread_id) for text in texts]
 
@@ -72,16 +73,20 @@ def test_a_hung_models_late_reply_is_not_stored(store, db, schema):
     assert chat(db, "好。").recover() == since
 
 
+def store_in(ledger, thread_id):
+    return ThreadStore(ledger, InMemorySaver(), thread_id, "agent")
+
+
 def test_whoever_takes_a_thread_waits_until_its_holder_doubts(store):
     with closing(Ledger(store.ledger)) as ledger:
         thread_id = uuid4().hex
-        old, new = (store_in(ledger, thread_id).lock for _ in range(2))
-        assert old.try_acquire() and new.try_acquire(force=True)
+        old, new = (store_in(ledger, thread_id) for _ in range(2))
+        assert old.try_lock() and new.try_lock(force=True)
         with pytest.raises(ThreadBusyError):
-            old.confirm()
+            old.confirm_lock()
         old.release()  # which frees nothing
-        new.confirm()
-        assert not store_in(ledger, thread_id).lock.try_acquire()
+        new.confirm_lock()
+        assert not store_in(ledger, thread_id).try_lock()
         new.release()
 
 
@@ -96,23 +101,26 @@ def test_the_database_itself_refuses_the_start_of_an_approved_tool(bank, monkeyp
 
     with hanging(approve) as wake:
         bank.call("cancel", force=True)
-        monkeypatch.setattr(_hold.Hold, "is_sure", True)  # as if it froze just after each look
+        monkeypatch.setattr(
+            ThreadStore, "is_surely_locked", True
+        )  # as if it froze just after each look
         assert isinstance(wake(), ThreadBusyError)
     assert bank.paid == []
 
 
-def test_it_removes_nothing_that_a_newer_run_has_written(store):
+def test_it_changes_nothing_that_a_newer_run_has_written(store):
     with closing(Ledger(store.ledger)) as ledger:
         thread_id = uuid4().hex
         old, new = (store_in(ledger, thread_id) for _ in range(2))
-        assert old.lock.try_acquire() and new.lock.try_acquire(force=True)
-        new.mark_running("agent", None, None, 3)
-        new.add([Row("answer:1", "pay", "accepted", "", b"", datetime.now(UTC))])
-        old.unmark()
-        old.remove(["answer:1"])
-        assert (new.tries(), len(new.read(["answer:1"]))) == (3, 1)
-        for each in (old, new):
-            each.lock.release()
+        assert old.try_lock() and new.try_lock(force=True)
+        record = new.change(new.new_record("call"), lambda record: None)
+        since = rows(store, thread_id)
+        for write in (old.erase, old.save_row, lambda: old.change(record, CallRecord.finish)):
+            with pytest.raises(ThreadBusyError):
+                write()
+        old.release()
+        assert rows(store, thread_id) == since
+        new.release()
 
 
 def test_once_its_session_has_ended_it_writes_nothing_though_nobody_took_the_thread():
@@ -122,23 +130,22 @@ def test_once_its_session_has_ended_it_writes_nothing_though_nobody_took_the_thr
     """
     with new_postgres_database() as url, closing(Ledger(url)) as ledger:
         store = store_in(ledger, "t")
-        assert store.lock.try_acquire()
+        assert store.try_lock()
         query(url, end)
         with pytest.raises(ThreadBusyError):
-            store.mark_running("agent", None, None, 0)
-        store.lock.release()
+            store.save_row()
+        store.release()
 
 
 def test_one_slow_look_answers_all_who_queued_for_it(postgres_store, monkeypatch):
-    monkeypatch.setattr("agentkit._ledger._hold.TRUSTED_SECONDS", 0)
-    monkeypatch.setattr("agentkit._ledger._postgres.TRUSTED_SECONDS", 0)
+    monkeypatch.setattr("agentkit._ledger.store.TRUSTED_SECONDS", 0)
     with closing(Ledger(postgres_store.ledger)) as ledger:
-        locks, looks = [store_in(ledger, uuid4().hex).lock for _ in range(5)], []
-        assert all(lock.try_acquire() for lock in locks)
+        stores, looks = [store_in(ledger, uuid4().hex) for _ in range(5)], []
+        assert all(each.try_lock() for each in stores)
         engine, asked_at = ledger._database.engine, time.monotonic()
         sqlalchemy.event.listen(engine, "after_cursor_execute", lambda *_: looks.append(1))
-        for lock in locks:
-            lock.confirm(asked_at)
+        for each in stores:
+            each.confirm_lock(asked_at)
         assert len(looks) == 1
-        for lock in locks:
-            lock.release()
+        for each in stores:
+            each.release()

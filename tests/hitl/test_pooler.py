@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from agentkit import AgentKitError, Conversation, Ledger, ThreadBusyError
-from agentkit._ledger import _psycopg
+from agentkit._ledger import postgres
 from tests.clusters import pgbouncer
 from tests.hitl.test_taking_over import hanging, held, payment
 from tests.support import build
@@ -71,7 +71,7 @@ def test_a_worker_whose_transaction_the_pooler_ends_starts_no_tool(bank):
     [({"default_pool_size": 1}, "more server connections"), ({"pool_mode": "statement"}, "pool")],
 )
 def test_a_pooler_that_cannot_serve_is_refused_at_first_use(bank, monkeypatch, settings, why):
-    monkeypatch.setattr(_psycopg, "ANSWER_SECONDS", 1)
+    monkeypatch.setattr(postgres, "ANSWER_SECONDS", 1)
     with pgbouncer(bank.store.ledger, **settings) as url, pytest.raises(AgentKitError, match=why):
         through(url, bank).call("send", "你好")
     assert bank.call("send", "再见").state["messages"][0].text == "再见"
@@ -86,7 +86,7 @@ def test_a_worker_too_many_for_the_pool_is_refused_and_the_other_goes_on(bank, m
         chat = Conversation(build(["好。"]), bank.on_new_thread().thread_id, ledger=other)
         with held(one, bank.thread_id) as wake:
             with monkeypatch.context() as patch, pytest.raises(AgentKitError, match="no answer"):
-                patch.setattr(_psycopg, "ANSWER_SECONDS", 1)
+                patch.setattr(postgres, "ANSWER_SECONDS", 1)
                 chat.send("你好")
             assert wake() is None
         assert chat.send("你好").text == "好。"

@@ -179,13 +179,14 @@ def test_an_edit_at_langchains_layer_is_what_the_next_layer_shows(mode, stays):
     assert (second.args["amount"], shop.paid) == (7, [7])
 
 
-def test_a_question_that_a_plain_run_has_replaced_takes_no_old_answer(mode):
+def test_a_plain_run_leaves_the_question_as_it_was_asked(mode):
     shop = Shop(mode)
     old, chat = shop.ask(ApprovalMiddleware("pay")), shop.deploy(Second("pay"))
     shop.agent.invoke(None, on_thread())
-    with pytest.raises(StaleAnswerError):
-        chat.resume(old.approve())
-    chat.resume(chat.pending()[0].approve())
+    assert chat.pending() == [old]
+    (second,) = chat.resume(old.approve()).pending
+    assert shop.paid == []
+    chat.resume(second.approve())
     assert shop.paid == [5]
 
 

@@ -135,7 +135,7 @@ def test_connections_do_not_grow_with_conversations():
         assert admin.execute(count).fetchone()[0] - 1 <= 8
         # A running worker holds up no maintenance.
         admin.execute("SET statement_timeout = '30s'")
-        admin.execute("CREATE INDEX CONCURRENTLY ON agentkit_ledger (name)")
+        admin.execute("CREATE INDEX CONCURRENTLY ON agentkit_calls (name)")
         everyone.wait(60)
         assert {turn.result().text for turn in turns} == {"好。"}
 

@@ -33,7 +33,7 @@ def test_a_kill_at_every_point(method, store, mode, detach, tmp_path):
             shop = doomed.shop(db)
             last = last_approval(shop)
             if method == "sweep":
-                assert doomed.killed("after COMMIT", "decide", last)
+                assert doomed.killed("after UPDATE", "decide", last)
             if not doomed.killed(point, method, *([last] if method == "decide" else [])):
                 break
             with Clock() as clock:
@@ -41,7 +41,7 @@ def test_a_kill_at_every_point(method, store, mode, detach, tmp_path):
                     clock.advance(timedelta(seconds=11))
                 shop.inbox.sweep()
             if still_open := shop.inbox.pending():
-                # Only a kill inside the decision's own transaction leaves it to be made again.
+                # Only a kill before the decision's own statement leaves it to be made again.
                 assert (method, attempts, doomed.book("payment")) == ("decide", set(), []), point
                 assert who(still_open[0].decisions) == BOTH[:1], point
                 continue

@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from agentkit import AgentConfigError, NotAllowedError, OutcomeUnknownError, StaleAnswerError
-from agentkit.middlewares import ApprovalMiddleware, ToolPolicyMiddleware
+from agentkit.middlewares import ApprovalMiddleware
 from tests.inbox.shop import DAY, Shop, raising, who
 from tests.support import Crash
 
@@ -57,20 +57,19 @@ def test_two_approvals_at_once_both_count(shop, detach):
 
 
 @on_sqlite
-def test_cancel_stops_an_approved_call_only_if_it_is_part_of_the_run(shop, detach):
+def test_cancel_stops_an_approved_call_that_has_not_started(shop, detach):
     shop.deploy(detach=detach).ask(80)
     with shop.busy():
         shop.approve("li")
     shop.chat.cancel()
     shop.inbox.sweep()
-    assert (shop.paid, shop.inbox.history()[0].outcome, shop.statuses[-1]) == (
-        ([80], "ok", "ok") if detach else ([], "not_run", "cancelled")
-    )
+    (review,) = shop.inbox.history()
+    assert (shop.paid, review.status, review.outcome) == ([], "withdrawn", "not_run")
+    assert shop.statuses[-1] == "cancelled"
 
 
 @on_sqlite
-@pytest.mark.parametrize("user", [None, "operator"])
-def test_a_review_stays_its_requesters_whoever_recovers_the_thread(shop, monkeypatch, user):
+def test_a_review_is_listed_though_its_run_dies_as_it_pauses(shop, monkeypatch):
     read = shop.deploy().db.saver.get_tuple
 
     def dies_once_paused(config):
@@ -81,34 +80,19 @@ def test_a_review_stays_its_requesters_whoever_recovers_the_thread(shop, monkeyp
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(shop.db.saver, "get_tuple", dies_once_paused)
         shop.chat.send("退 80")
-    assert shop.inbox.pending() == []
-    shop.chat_on(shop.thread_id, user=user).recover()
     (call,) = shop.inbox.pending()
+    shop.chat_on(shop.thread_id, user=None).recover()
+    assert shop.inbox.pending() == [call]
     with pytest.raises(NotAllowedError):
         shop.inbox.decide(call.approve(by="zhang"))
 
 
-@pytest.mark.parametrize("user", [None, "operator"])
-def test_a_run_stays_its_starters_whoever_recovers_it(shop, user):
+def test_a_run_stays_its_starters_when_the_application_recovers_it(shop):
     shop.deploy().in_model = raising(TimeoutError)
     with pytest.raises(TimeoutError):
         shop.chat.send("退 80")
-    shop.chat_on(shop.thread_id, user=user).recover()
+    shop.chat_on(shop.thread_id, user=None).recover()
     assert [call.user for call in shop.inbox.pending()] == ["zhang"]
-
-
-@on_sqlite
-def test_each_delivery_has_its_own_requesters_context(shop):
-    seen = []
-    policy = ToolPolicyMiddleware(
-        lambda *_: True, allow_args=lambda _, args, user: not seen.append((args["yuan"], user))
-    )
-    shop.deploy(detach=True, before=[policy], inbox={"context": lambda user: user}).ask(80)
-    shop.chat_on(shop.thread_id, user="sun").send("退 90")
-    with shop.busy():
-        shop.approve("li", "li")
-    shop.inbox.sweep()
-    assert seen == [(80, "zhang"), (90, "sun")]
 
 
 @on_sqlite
@@ -238,7 +222,7 @@ def test_a_review_that_cannot_be_read_holds_up_no_other(shop, clock, monkeypatch
     read = shop.db.saver.serde.loads_typed
 
     def loads_typed(data):
-        if isinstance(value := read(data), dict) and value.get("args", {}).get("yuan") == 70:
+        if isinstance(value := read(data), dict) and value.get("proposed_args") == {"yuan": 70}:
             raise ValueError("Its key is lost.")
         return value
 

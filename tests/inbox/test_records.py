@@ -67,11 +67,10 @@ def dump(path):
 def test_delete_leaves_no_row_and_no_lock_file(shop, tmp_path):
     shop.deploy().ask(80)
     shop.approve("li")
-    locks = set(Path(tmp_path, "ledger.db.locks").iterdir())
     shop.chat.delete()
     left = dump(tmp_path / "ledger.db") + dump(tmp_path / "threads.db")
     assert [word for word in (shop.thread_id, "zhang", "refund", "'li'") if word in left] == []
-    assert len(locks - set(Path(tmp_path, "ledger.db.locks").iterdir())) == 1
+    assert [file.name for file in Path(tmp_path, "ledger.db.locks").iterdir()] == ["set-up"]
 
 
 class Backwards:
@@ -95,7 +94,9 @@ def test_arguments_and_notes_are_encrypted_if_checkpoints_are(shop, tmp_path, de
     assert ("card-6222" in stored, "card-6222"[::-1] in stored) == (False, True)
 
 
-@pytest.mark.parametrize("options", [{"ledger": None}, {"roles": {}}, {"remind_every": 60}])
+@pytest.mark.parametrize(
+    "options", [{"ledger": "sqlite:///l.db"}, {"roles": {}}, {"remind_every": 60}]
+)
 def test_a_bad_inbox_is_refused_at_once(shop, options):
     with pytest.raises(AgentConfigError, match=next(iter(options))):
         Inbox(shop.deploy().agent, **{"ledger": shop.db.ledger, "roles": shop.roles.get} | options)

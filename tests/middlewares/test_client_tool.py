@@ -8,7 +8,6 @@ import pytest
 from langchain.agents.middleware import wrap_tool_call
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from pydantic import ValidationError
 
 from agentkit import AgentConfigError, Conversation, InvalidAnswerError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
@@ -215,7 +214,7 @@ def test_plain_langgraph_calls_work_across_a_rebuilt_stock_agent():
     assert pause.value == {
         "client_tool_call": {"id": "c1", "name": "locate", "args": {"precise": True}}
     }
-    with pytest.raises(ValidationError, match="result"):
+    with pytest.raises(InvalidAnswerError, match="result"):
         invoke(Command(resume={pause.id: "上海"}))
     assert results(invoke(Command(resume={pause.id: {"result": None}})))[0].text == "null"
 

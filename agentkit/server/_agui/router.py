@@ -114,7 +114,7 @@ def agui_router(
         asked = sorted(((r.for_staff, r) for r in live if r.for_staff), key=lambda e: e[0].asked_at)
         shown = [_shown(question, record) for question, record in asked]
         (ended,) = store.database.read(sql.COUNT_ENDED, thread_id=thread_id)[0]
-        return {"reviews": shown, "version": 2 * ended + sum(bool(r.unknown) for r in live)}
+        return {"reviews": shown, "version": ended + sum(bool(r.unknown) for r in live)}
 
     @router.get(f"{path.rstrip('/')}/reviews")
     async def list_reviews(request: Request, response: Response, threadId: str) -> dict[str, Any]:
