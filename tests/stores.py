@@ -15,7 +15,7 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 
 from agentkit import Ledger
-from tests.support import Chat, missing
+from tests.support import Chat, Plain, missing
 
 
 @contextmanager
@@ -69,3 +69,6 @@ class Connection:
 
     def chat(self, agent, thread_id):
         return Chat(self.mode, agent, thread_id, wait=self.wait, ledger=self.ledger)
+
+    def plain(self, agent, thread_id):
+        return Plain(self.mode, agent, thread_id, wait=self.wait)

@@ -7,8 +7,10 @@ import pytest
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
 from agentkit import Conversation, create_agent
+from agentkit.hitl import PendingCall, Turn
 from agentkit.testing import ScriptedModel
 
 MODES = ["invoke", "ainvoke", "stream", "astream"]
@@ -46,6 +48,74 @@ class Chat:
             return list(result)[-1] if streams else result
 
         return call
+
+
+class Plain:
+    """The same methods, done as LangChain's tutorial does: on the graph, by `mode`."""
+
+    def __init__(self, mode, agent, thread_id="t", *, wait=None):
+        self.mode, self.agent, self._wait = mode, agent, wait or asyncio.run
+        self.config = on_thread(thread_id)
+
+    def send(self, text, client_tools=None):
+        return self.run(
+            {"messages": text} | ({"client_tools": client_tools} if client_tools else {})
+        )
+
+    def resume(self, *answers):
+        return self.run(Command(resume={answer.id: answer.value for answer in answers}))
+
+    def recover(self):
+        return self.run(None) if self._on_graph("get_state").values else self.read()
+
+    def update(self, values, **options):
+        self._on_graph("update_state", values, **options)
+
+    def history(self):
+        async def listed():
+            return [each async for each in self.agent.aget_state_history(self.config)]
+
+        is_async = self.mode.startswith("a")
+        return self._wait(listed()) if is_async else list(self.agent.get_state_history(self.config))
+
+    def run(self, given, config=None):
+        async def drain(parts):
+            return [part async for part in parts]
+
+        result = getattr(self.agent, self.mode)(given, config or self.config)
+        if self.mode.startswith("a"):
+            self._wait(drain(result) if self.mode == "astream" else result)
+        elif self.mode == "stream":
+            list(result)
+        return self.read()
+
+    def read(self):
+        snapshot = self._on_graph("get_state")
+        pending = [_as_pending(each) for task in snapshot.tasks for each in task.interrupts]
+        messages = snapshot.values.get("messages")
+        return Turn(
+            text=messages[-1].text if messages else "", pending=pending, state=snapshot.values
+        )
+
+    def pending(self):
+        return self.read().pending
+
+    def _on_graph(self, method, *args, **options):
+        if self.mode.startswith("a"):
+            return self._wait(getattr(self.agent, f"a{method}")(self.config, *args, **options))
+        return getattr(self.agent, method)(self.config, *args, **options)
+
+
+def _as_pending(interrupt):
+    call = interrupt.value.get("client_tool_call", interrupt.value)
+    return PendingCall(
+        id=interrupt.id,
+        kind="approval" if call is interrupt.value else "client_tool",
+        name=call["name"],
+        args=call["args"],
+        tool_call_id=call.get("tool_call_id", call.get("id")),
+        description=call.get("description", ""),
+    )
 
 
 def build(replies, *middleware, tools=(), factory=create_agent, **options):

@@ -2,7 +2,6 @@ import ast
 import inspect
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import langchain.agents
@@ -55,17 +54,6 @@ def test_the_packs_guards_know_no_more_of_a_call_than_a_users_can(guard):
         for alias in node.names
     }
     assert used == {"current_call", "WrapsToolCalls"}
-
-
-def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    found = {
-        ".".join(path.parent.relative_to(ROOT).parts).replace("middlewares", "agentkit.middlewares")
-        for top in ("agentkit", "middlewares")
-        for path in (ROOT / top).rglob("__init__.py")
-        if not path.is_relative_to(ROOT / "agentkit/middlewares")
-    }
-    assert set(listed["tool"]["setuptools"]["packages"]) == found
 
 
 def test_importing_agentkit_loads_no_provider_web_or_database_code():

@@ -24,18 +24,15 @@ from agentkit._upstream import arguments_schema_in
 def read_answer(question: Question, answer: Any, store: ThreadStore) -> Any:
     """The answer as it is to be stored, or `InvalidAnswerError`. It may block."""
     try:
-        if question.kind == "client_tool":
-            return _read_result(answer)
-        if question.kind == "interrupt":
-            return _read_value(question, answer, store)
-        decision = _read_decision(question, answer)
-        if decision["type"] in ("approve", "edit") and question.asker:
-            require_its_ledger(question, store)
-        return decision
-    except AgentConfigError:
-        raise
+        answer = _READERS.get(question.kind, _read_decision)(question, answer)
+        store.saver.serde.dumps_typed(answer)
+    except TypeError as error:
+        raise invalid_answer(question, f"it cannot be stored ({error}); give plain JSON") from None
     except ValueError as problem:
         raise invalid_answer(question, problem) from None
+    if question.asker and answer["type"] in ("approve", "edit"):
+        require_its_ledger(question, store)
+    return answer
 
 
 def invalid_answer(question: Question, problem: object) -> InvalidAnswerError:
@@ -61,7 +58,7 @@ def require_its_ledger(question: Question, store: ThreadStore) -> None:
         )
 
 
-def _read_result(answer: object) -> dict[str, str]:
+def _read_result(_: Question, answer: object) -> dict[str, str]:
     """As text, which can be stored where some JSON, such as a 100-bit integer, cannot."""
     if not isinstance(answer, dict) or answer.keys() not in ({"result"}, {"error"}):
         raise ValueError('answer with {"result": value} or {"error": text}')
@@ -74,16 +71,12 @@ def _read_result(answer: object) -> dict[str, str]:
         raise ValueError(f"the {key} {error}") from None
 
 
-def _read_value(question: Question, answer: Any, store: ThreadStore) -> Any:
+def _read_value(question: Question, answer: Any) -> Any:
     if isinstance(answer, dict) and DECISION_KEY in answer:
         raise ValueError(f"the key {DECISION_KEY!r} is agentkit's own")
     schema = question.schema
     if isinstance(schema, dict) and (found := mismatches(schema, answer, quote_values=False)):
         raise ValueError("; ".join(found))
-    try:
-        store.saver.serde.dumps_typed(answer)
-    except TypeError as error:
-        raise ValueError(f"it cannot be stored ({error}), so give plain JSON data") from None
     return answer
 
 
@@ -116,6 +109,9 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
         case {"type": "edit"}:
             raise ValueError("an edit takes a dict of arguments for the same tool")
     return dict(json.loads(text))
+
+
+_READERS = {"client_tool": _read_result, "interrupt": _read_value}
 
 
 def decided_arguments(question: Question, parameters: Parameters) -> Arguments:

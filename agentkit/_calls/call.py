@@ -102,8 +102,11 @@ class Origin(NamedTuple):
         reply = messages[n] if (n := next(ours, None)) is not None else None
         # A cached reply keeps its id, so the message before it counts too.
         ids = [m.id for m in (messages if n is None else messages[: n + 1])[-2:]]
-        what = json.dumps(plain([call["id"], call["name"], call["args"]]), sort_keys=True)
-        name = ascii((str(thread_id), ids, what, calls.count(call)))
+        what = json.dumps(
+            plain([call["id"], call["name"], call["args"]]), sort_keys=True, ensure_ascii=False
+        )
+        # Half an emoji comes back from a checkpoint as "?".
+        name = ascii((str(thread_id), ids, what.encode(errors="replace"), calls.count(call)))
         return cls(str(uuid5(NAMESPACE_OID, name)), reply, turn_of(messages))
 
     @property

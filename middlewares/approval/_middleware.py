@@ -144,7 +144,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             _address_to_staff(question, seats, call, request, earlier)
             if rule.get("detach"):
                 return call.sent_for_review((yield Wait(partial(_detach, question, call, run))))
-        return (yield from call.ask(question))
+        yield from call.ask(question)
+        return None
 
     def _question(
         self, rule: ApprovalRule, call: Call, request: ToolCallRequest, arguments: Arguments

@@ -55,6 +55,8 @@ class Bank:
     rule: dict = field(default_factory=dict)
     nested: bool = False
     forks: bool = False
+    plain: bool = False
+    """Call the graph itself, with the ledger that is found beside its checkpointer."""
 
     def on_new_thread(self):
         return replace(self, thread_id=uuid4().hex)
@@ -99,9 +101,8 @@ class Bank:
             agent = build(
                 model, *pack, tools=[get_weather, pay], checkpointer=None if self.nested else saver
             )
-            yield connection.chat(
-                in_workflow(agent, saver) if self.nested else agent, self.thread_id
-            )
+            agent = in_workflow(agent, saver) if self.nested else agent
+            yield (connection.plain if self.plain else connection.chat)(agent, self.thread_id)
 
     def call(self, method, *args, **options):
         with self.open() as chat:
@@ -165,10 +166,12 @@ def _die_during(bank, at, method, args):
 
     @sqlalchemy.event.listens_for(sqlalchemy.Engine, "after_cursor_execute")
     def after_ledger_write(connection, cursor, statement, *_):
+        if "pg_advisory_xact_lock(" in statement:  # a worker's sign of life, on its own connection
+            return
         # Taking the lock changes nothing, and a transaction's writes count at its end.
         verb, is_open = statement.split()[0], in_transaction[0]
         in_transaction[0] = verb == "BEGIN" or (is_open and verb != "COMMIT")
-        if verb in ("INSERT", "UPDATE") and "previous_worker" not in statement:
+        if verb in ("INSERT", "UPDATE") and "INTO agentkit_threads" not in statement:
             written.append(statement)
         if written and not in_transaction[0]:
             written.clear()

@@ -143,7 +143,7 @@ def test_a_deadline_stays_put_and_a_timely_approval_outlives_a_crash(bank):
     bank.killed("never", "pending")  # starts the fork server ahead of the deadline
     approval, located = bank.pause()
     assert bank.call("resume", located.result(1)).pending == [approval]
-    assert bank.killed("after ledger insert", "resume", approval.approve())
+    assert bank.killed("after ledger write 1", "resume", approval.approve())
     outwait(approval)
     bank.call("recover")
     assert bank.paid == [5]

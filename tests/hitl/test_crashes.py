@@ -62,6 +62,25 @@ def test_a_kill_at_every_point_of_resume(bank, nested):
     assert statuses == {"ok", "unknown"}
 
 
+@EVERY_PAIR
+def test_a_kill_at_every_point_of_a_plain_resume_and_then_the_same_click(bank, nested):
+    statuses = set()
+    for point in itertools.count():
+        bank = replace(bank, nested=nested, plain=True).on_new_thread()
+        answers = answers_to(bank.pause())
+        if not bank.killed(point, "resume", *answers):
+            break
+        turn = bank.call("resume", *answers)
+
+        assert (turn.pending, turn.text) == ([], "流程结束" if nested else "好。"), point
+        entry, text = payment(turn.state)
+        statuses.add(entry["status"])
+        assert bank.paid in ([[5]] if entry["status"] == "ok" else [[], [5]]), point
+        assert ("已付5" if entry["status"] == "ok" else "is unknown") in text, point
+        assert [m.text for m in results(turn.state) if m.name != "pay"] == ["北京晴", "上海"]
+    assert statuses == {"ok", "unknown"}
+
+
 @pytest.mark.parametrize(
     ("store", "mode"), [("sqlite", "ainvoke"), ("postgres", "invoke")], indirect=True
 )

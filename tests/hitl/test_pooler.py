@@ -43,7 +43,8 @@ def test_two_workers_on_one_thread_lose_no_message(bank):
 
 @pytest.mark.parametrize("pool_mode", ["transaction", "session"])
 def test_a_killed_workers_thread_is_free_and_its_tool_is_not_run_again(bank, pool_mode):
-    with pgbouncer(bank.store.ledger, default_pool_size=2, pool_mode=pool_mode) as url:
+    size = 2 if pool_mode == "transaction" else 8  # a session serves only one connection
+    with pgbouncer(bank.store.ledger, default_pool_size=size, pool_mode=pool_mode) as url:
         bank = through(url, bank)
         approval, located = bank.pause()
         assert bank.killed("after paying", "resume", approval.approve(), located.result(1))

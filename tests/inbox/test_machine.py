@@ -91,7 +91,7 @@ class Refunds(RuleBasedStateMachine):
         with ExitStack() as stack:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             if mishap == "busy":
-                patch.setattr("agentkit.hitl._thread._LOCK_WAITS", ())
+                patch.setattr("agentkit._ledger.store._LOCK_WAITS", ())
                 stack.enter_context(shop.busy())
             elif mishap == "in_saver":
                 put, crash = shop.db.saver.put, raising(Crash, times=99)

@@ -8,9 +8,9 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 
 from agentkit import AgentConfigError, Conversation, Ledger
-from agentkit._ledger import REMEMBERED, store_in
 from agentkit.middlewares import ClientToolMiddleware
 from agentkit.testing import ScriptedModel, tool_call
+from tests.hitl.test_ledger import query
 from tests.server.site import PAY, WEATHER, Site, serve
 from tests.server.support import body, post, resolved, user
 from tests.support import build
@@ -45,7 +45,9 @@ def test_turns_run_elsewhere_survive_too_until_the_thread_is_deleted(store, monk
             assert post(client, body(*shown[:2], threadId="sum")).messages == shown
         chat.delete()
 
-        assert store_in(ledger, "li/sum").scan("", [REMEMBERED]) == []
+        assert (
+            query(store.ledger, "SELECT 1 FROM agentkit_summaries WHERE thread_id = 'li/sum'") == []
+        )
 
 
 @pytest.mark.parametrize(("size", "count"), [(1_000_000, 9), (60_000, 60)])
