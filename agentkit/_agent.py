@@ -1,14 +1,13 @@
 """LangChain's `create_agent`, with agentkit's checks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypedDict, Unpack, cast, overload
+from typing import Any, TypeAlias, cast
 
 import langchain.agents
 from langchain.agents.middleware import (
     AgentMiddleware,
     AgentState,
     InputAgentState,
-    ModelRequest,
     OutputAgentState,
 )
 from langchain.agents.middleware.types import ContextT, ResponseT, StateT_co
@@ -24,7 +23,6 @@ from langgraph.types import Checkpointer
 from agentkit._calls.gate import WrapsToolCalls, guarded_tool_nodes, inherits_hook
 from agentkit._checks import build_checked
 from agentkit._model_calls import WrapsModelCalls
-from agentkit._steps import Steps, pass_on
 from agentkit._upstream import has_hook, tool_node
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names
@@ -32,58 +30,15 @@ from agentkit.middlewares.client_tool import reserve_backend_names
 _Tools: TypeAlias = Sequence[BaseTool | Callable[..., Any] | dict[str, Any]] | None
 
 
-class _Options(TypedDict, total=False):
-    system_prompt: str | SystemMessage | None
-    checkpointer: Checkpointer | None
-    store: BaseStore | None
-    interrupt_before: list[str] | None
-    interrupt_after: list[str] | None
-    debug: bool
-    name: str | None
-    cache: BaseCache[Any] | None
-    transformers: Sequence[Any] | None
-    strict: bool
-
-
-@overload
-def create_agent(
-    model: str | BaseChatModel,
-    tools: _Tools = None,
-    *,
-    middleware: Sequence[AgentMiddleware[StateT_co, ContextT]] = (),
-    response_format: dict[str, Any],
-    state_schema: type[AgentState[dict[str, Any]]] | None = None,
-    context_schema: type[ContextT] | None = None,
-    **options: Unpack[_Options],
-) -> CompiledStateGraph[
-    AgentState[dict[str, Any]], ContextT, InputAgentState, OutputAgentState[dict[str, Any]]
-]: ...
-
-
-@overload
-def create_agent(
-    model: str | BaseChatModel,
-    tools: _Tools = None,
-    *,
-    middleware: Sequence[AgentMiddleware[StateT_co, ContextT]] = (),
-    response_format: ResponseFormat[ResponseT] | type[ResponseT] | None = None,
-    state_schema: type[AgentState[ResponseT]] | None = None,
-    context_schema: type[ContextT] | None = None,
-    **options: Unpack[_Options],
-) -> CompiledStateGraph[
-    AgentState[ResponseT], ContextT, InputAgentState, OutputAgentState[ResponseT]
-]: ...
-
-
 def create_agent(
     model: str | BaseChatModel,
     tools: _Tools = None,
     *,
     system_prompt: str | SystemMessage | None = None,
-    middleware: Sequence[Any] = (),
-    response_format: Any = None,
-    state_schema: type[Any] | None = None,
-    context_schema: type[Any] | None = None,
+    middleware: Sequence[AgentMiddleware[StateT_co, ContextT]] = (),
+    response_format: ResponseFormat[ResponseT] | type[ResponseT] | dict[str, Any] | None = None,
+    state_schema: type[AgentState[ResponseT]] | None = None,
+    context_schema: type[ContextT] | None = None,
     checkpointer: Checkpointer | None = None,
     store: BaseStore | None = None,
     interrupt_before: list[str] | None = None,
@@ -94,7 +49,9 @@ def create_agent(
     transformers: Sequence[Any] | None = None,
     strict: bool = True,
     **options: Any,
-) -> CompiledStateGraph[Any, Any, Any, Any]:
+) -> CompiledStateGraph[
+    AgentState[ResponseT], ContextT, InputAgentState, OutputAgentState[ResponseT]
+]:
     """Build an agent. Takes the arguments of `langchain.agents.create_agent`, returns its graph.
 
     Mistakes that LangChain passes over in silence, such as a state key that no schema declares,
@@ -133,7 +90,8 @@ def create_agent(
     middleware, tools = list(middleware), tools and list(tools)
 
     def build(stack: Sequence[Any]) -> Any:
-        return langchain.agents.create_agent(
+        create: Any = langchain.agents.create_agent  # whose overloads this signature joins
+        return create(
             model,
             tools,
             system_prompt=system_prompt,
@@ -167,9 +125,6 @@ class _CallGuardBehindHooks(WrapsModelCalls, CallGuard):
     """`after_model` hooks put steps between a reply and its calls, which hides an old reply."""
 
     name = "CallGuard"
-
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[Any]:
-        return pass_on(request)
 
 
 def _guards_for(middleware: Sequence[Any], tools: _Tools) -> list[CallGuard]:

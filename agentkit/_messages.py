@@ -88,9 +88,13 @@ def with_call_ids(response: ModelResponse[Any]) -> ModelResponse[Any]:
 
 
 def error_message(call: ToolCall, text: str) -> ToolMessage:
-    message = ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status="error")
+    message = result_for(call, text, "error")
     message.response_metadata[OWN_WORDS_KEY] = True
     return message
+
+
+def result_for(call: ToolCall, text: str, status: str) -> ToolMessage:
+    return ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status=status)
 
 
 def signed_status(message: BaseMessage) -> str | None:

@@ -21,7 +21,7 @@ from langgraph.config import get_config
 from agentkit._calls.call import current_run, note_new_replies
 from agentkit._errors import AgentConfigError, LimitExceededError
 from agentkit._messages import OUTCOME_KEY
-from agentkit._steps import Steps, Wait, arun, run
+from agentkit._steps import Steps, Wait, arun, pass_on, run
 from agentkit._upstream import came_from_a_tool, is_inside_a_tool
 
 _ID = "agentkit-page-context"
@@ -51,7 +51,7 @@ class WrapsModelCalls(AgentMiddleware[Any, Any, Any]):
     _notes_new_replies = True
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
-        raise NotImplementedError
+        return pass_on(request)
 
     def wrap_model_call(
         self,

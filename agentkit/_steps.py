@@ -31,6 +31,10 @@ class Wait:
     awaitable: Callable[[], Awaitable[Any]] | None = None
 
 
+def blocking(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Wait:
+    return Wait(partial(function, *args, **kwargs))
+
+
 def either(sync: Callable[..., Any], twin: Callable[..., Any], *args: Any, **kwargs: Any) -> Wait:
     return Wait(partial(sync, *args, **kwargs), partial(twin, *args, **kwargs))
 
@@ -103,7 +107,7 @@ def users_function(function: Callable[..., Any], *args: Any) -> Wait:
     async def awaited(result: Awaitable[Any]) -> Any:
         return await result
 
-    def blocking() -> Any:
+    def wait() -> Any:
         if not inspect.isawaitable(result := function(*args)):
             return result
         if loop := users_loop.get():
@@ -115,4 +119,4 @@ def users_function(function: Callable[..., Any], *args: Any) -> Wait:
         result = await on_a_thread(partial(function, *args))
         return await result if inspect.isawaitable(result) else result
 
-    return Wait(blocking, awaitable)
+    return Wait(wait, awaitable)

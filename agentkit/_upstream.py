@@ -79,9 +79,8 @@ def with_subgraphs(graph: Graph) -> list[Any]:
 
 def is_an_agent(graph: Graph) -> bool:
     """Whether `create_agent` made it, so that a reply in the model's name reaches its tools."""
-    return (graph.config or {}).get("metadata", {}).get(
-        "ls_integration"
-    ) == "langchain_create_agent"
+    metadata = (graph.config or {}).get("metadata", {})
+    return metadata.get("ls_integration") == "langchain_create_agent"
 
 
 def is_hook_node(name: str) -> bool:
@@ -312,9 +311,13 @@ def unnamed_answer(*, take: bool = False) -> Any:
 
 def erase_unnamed_answer() -> tuple[Any, "Writes", str]:
     """The arguments of `put_writes`. Or it stays stored, and answers the next question too."""
-    place = {"thread_id": get_config()["configurable"]["thread_id"], "checkpoint_ns": ""}
-    config = {"configurable": place | {"checkpoint_id": top_checkpoint_id()}}
-    return config, [(RESUME, None)], _NO_TASK
+    return config_at("", top_checkpoint_id()), [(RESUME, None)], _NO_TASK
+
+
+def config_at(namespace: str, checkpoint_id: str | None) -> Any:
+    """Names a checkpoint of the running thread."""
+    place = {"checkpoint_ns": namespace, "checkpoint_id": checkpoint_id}
+    return {"configurable": {"thread_id": get_config()["configurable"]["thread_id"], **place}}
 
 
 def is_resuming() -> bool:
@@ -415,7 +418,6 @@ class StoredTask:
     """Its last questions, which still show after their answer if the task then fails."""
     answers: list[Any] = field(default_factory=list)
     """What its calls of `interrupt()` return, by position."""
-    failed: bool = False
 
 
 def paused_tasks(saved: CheckpointTuple) -> dict[str, StoredTask]:
@@ -427,9 +429,7 @@ def paused_tasks(saved: CheckpointTuple) -> dict[str, StoredTask]:
             task.interrupts = tuple(value)
         elif channel == RESUME:
             task.answers = list(value) if isinstance(value, list) else [value]
-        elif channel == ERROR:
-            task.failed = True
-        else:
+        elif channel != ERROR:
             finished.add(task_id)
     return {key: task for key, task in tasks.items() if task.interrupts and key not in finished}
 
@@ -439,8 +439,8 @@ def without_unnamed_answer(saved: CheckpointTuple) -> CheckpointTuple:
     return saved._replace(pending_writes=writes)
 
 
-def sends_in(saved: CheckpointTuple) -> list[Any]:
-    return list(saved.checkpoint["channel_values"].get(TASKS, ()))
+def sends_in(saved: CheckpointTuple | None) -> list[Any]:
+    return list(saved.checkpoint["channel_values"].get(TASKS, ())) if saved else []
 
 
 def storage_of(saver: object) -> str | None:

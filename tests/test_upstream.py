@@ -8,6 +8,7 @@ import inspect
 import operator
 import re
 import threading
+from copy import copy
 from datetime import UTC, datetime, timedelta
 from functools import wraps
 from typing import Annotated, Any, TypedDict
@@ -39,6 +40,8 @@ from langchain_core.tools import BaseTool, InjectedToolCallId, tool
 from langchain_core.utils.pydantic import get_fields
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, LastValue, UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.postgres import PostgresSaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.config import get_config
 from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import get_runtime
@@ -175,13 +178,26 @@ class TestGraphs:
         @wrap_tool_call
         def refuse(request, handler):
             message = ToolMessage("no", name="pay", tool_call_id="c0", status="error")
-            return Command(update={"messages": [message]}, goto=up.model_turn_start(graph))
+            return Command(update={"messages": [message]}, goto=up.model_turn_start(graph.channels))
 
         hooks = [idle(before_model, name) for name in names]
         graph = agent(refuse, *hooks, tools=[paying(fail, return_direct=True)])
         steps = [name for update in graph.stream(HELLO, THREAD) for name in update]
         turn = [*(f"{name}.before_model" for name in names), "model"]
         assert steps == [*turn, "tools", *turn]
+
+    def test_a_reply_in_the_name_of_the_last_hook_goes_straight_to_the_tools(self):
+        graph = agent(after_model(name="a")(fail), after_model(name="b")(fail))
+        reply = {"messages": [AIMessage("", tool_calls=[call()])]}
+        graph.update_state(THREAD, reply, up.model_turn_end(graph))
+        assert graph.get_state(THREAD).next == (up.TOOLS_NODE,)
+
+    def test_a_middleware_can_be_found_by_its_mark_which_is_never_stored(self):
+        layer = AgentMiddleware()
+        layer.state_schema = up.marking(layer)
+        state = run(graph := agent(layer))
+        assert up.layers_in(graph.channels) == {layer.name: layer}
+        assert "agentkit" not in repr((state, latest(graph).checkpoint["channel_values"]))
 
     def test_an_inner_graph_that_refuses_checkpoints_fails_in_a_known_way(self):
         with pytest.raises(AttributeError) as raised:
@@ -246,7 +262,35 @@ class TestMiddleware:
 class TestTasks:
     def test_each_call_has_a_task_that_can_read_it(self):
         seen = seen_in_task(lambda request: (request.tool_call, up.own_tool_call()), calls=2)
-        assert sorted(seen, key=str) == [(call(0), call(0)), (call(1), call(1))]
+        assert sorted(seen, key=str) == [(call(0), [call(0)]), (call(1), [call(0), call(1)])]
+
+    def test_a_nested_task_can_read_its_graph_and_where_the_thread_stands(self):
+        def look():
+            task = get_runtime().execution_info
+            config = up.config_at(up.graph_namespace(task), task.checkpoint_id)
+            seen.append((up.running_saver(), up.running_agent_name(), up.top_checkpoint_id()))
+            seen.append((up.running_channels()["messages"].get(), config))
+            interrupt("?")
+
+        seen, graph = [], workflow(agent(tools=[paying(look)], checkpointer=None, name="shop"))
+        run(graph)
+        (saver, name, top), (messages, config) = seen
+        assert (name, top) == ("shop", latest(graph).checkpoint["id"])
+        assert messages[-1].tool_calls == [call()]
+        assert len(up.paused_tasks(saver.get_tuple(config))) == 1
+
+    @pytest.mark.parametrize("by_id", [True, False])
+    def test_a_resumed_task_can_read_what_the_command_has_brought(self, by_id):
+        def look():
+            answers = dict(up.answers_by_id()), *(up.unnamed_answer(take=True) for _ in "12")
+            seen.append((up.is_resuming(), *answers))
+            up.pause([Interrupt("?", "f" * 32)])
+
+        seen, graph, named = [], agent(tools=[paying(look)]), {"f" * 32: "a"}
+        run(graph)
+        resume(graph, named if by_id else "a")
+        brought = (named, None, None) if by_id else ({}, "a", None)
+        assert seen == [(False, {}, None, None), (True, *brought)]
 
     def test_a_task_has_one_execution_info_object(self):
         seen = []
@@ -265,11 +309,10 @@ class TestTasks:
     def test_a_tool_can_learn_its_call_id(self):
         assert result_of(run(agent(tools=[paying(up.tool_call_id_in_tool)]))).text == "c0"
 
-    def test_question_ids_and_replayed_answers_go_by_position(self):
-        ids, answers = [], []
+    def test_replayed_answers_go_by_position(self):
+        answers = []
 
         def ask_twice():
-            ids[:] = [up.interrupt_id(get_runtime().execution_info, n) for n in (0, 1)]
             interrupt("first")
             answers.append(up.replayed_answers())
             interrupt("second")
@@ -278,7 +321,6 @@ class TestTasks:
         (first,) = run(graph)["__interrupt__"]
         (second,) = resume(graph, {first.id: "a"})["__interrupt__"]
         resume(graph, {second.id: "b"})
-        assert ids == [first.id, second.id]
         assert answers == [(["a"], []), (["a"], ["b"])]
 
     def test_pause_keeps_our_id_and_stores_no_answer(self):
@@ -291,7 +333,7 @@ class TestTasks:
         graph = agent(tools=[paying(ask)])
         assert run(graph)["__interrupt__"] == [question]
         resume(graph, "a")
-        assert (seen, paused_task(graph).answers) == ([([], []), ([], ["a"])], [])
+        assert (seen, paused_task(graph).answers) == ([([], []), ([], [])], [])
 
     def test_a_task_result_ends_the_task_past_a_retry(self):
         tries = []
@@ -389,18 +431,18 @@ class TestCheckpoints:
         run(graph)
         resume(graph, "a")
         task = paused_task(graph)
-        assert (task.interrupts[0].value, task.answers, task.failed) == ("second", ["a"], False)
+        assert (task.interrupts[0].value, task.answers) == ("second", ["a"])
         with pytest.raises(ValueError, match="no"):
             resume(graph, "b")
         task = paused_task(graph)
-        assert (task.interrupts[0].value, task.answers, task.failed) == ("second", ["a", "b"], True)
+        assert (task.interrupts[0].value, task.answers) == ("second", ["a", "b"])
 
     def test_an_answer_with_no_id_stays_stored_after_it_is_used(self):
         graph = agent(tools=[paying(lambda: (interrupt("first"), interrupt("second")))])
         run(graph)
         resume(graph, "a")
         saved = latest(graph)
-        kept = up.with_answers(saved, {key: ["a"] for key in up.paused_tasks(saved)})
+        kept = up.without_unnamed_answer(saved)
         assert [w[2] for w in saved.pending_writes if w not in kept.pending_writes] == ["a"]
 
     def test_a_finished_task_is_not_paused_and_all_calls_are_listed(self):
@@ -408,35 +450,27 @@ class TestCheckpoints:
         first, second = run(graph)["__interrupt__"]
         resume(graph, {first.id: "a"})
         assert paused_task(graph).interrupts == (second,)
-        assert list(up.scheduled_calls(latest(graph))) == [call(0), call(1)]
+        assert up.calls_up_to(up.sends_in(latest(graph)), 1) == [call(0), call(1)]
 
-    def test_a_copy_of_the_saver_decides_what_a_nested_task_replays_and_stores(self):
-        inner = agent(tools=[paying(lambda: (interrupt(1), interrupt(2)))], checkpointer=None)
-        graph, pauses = workflow(inner), []
-        saver = graph.checkpointer
+    def test_an_answer_with_no_id_can_be_erased(self):
+        def look():
+            seen.append(up.unnamed_answer())
+            if seen[-1]:
+                up.running_saver().put_writes(*up.erase_unnamed_answer())
+            up.pause([Interrupt("?", "ours")])
 
-        def get_tuple(config):
-            saved = saver.get_tuple(config)
-            return up.with_answers(saved, {key: ["put in"] for key in up.paused_tasks(saved)})
+        seen, graph = [], agent(tools=[paying(look)])
+        for given in (HELLO, Command(resume="a"), None):
+            run(graph, given)
+        assert seen == [None, "a", None]
 
-        @wraps(saver.put_writes)
-        def put_writes(config, writes, *rest):
-            pauses.append(up.pause_in(writes))
-            saver.put_writes(config, up.storing_answers(writes, ["stored"]), *rest)
-
-        run(graph)
-        overlay = up.overlaid(saver, get_tuple=get_tuple, put_writes=put_writes)
-        assert "task_path" in inspect.signature(overlay.put_writes).parameters
-        run(graph.copy({"checkpointer": overlay}), None)
-        assert (pauses[0][0][0].value, pauses[0][1]) == (2, ["put in"])
-        assert paused_task(graph).answers == ["stored"]
-
-    def test_a_pause_reaches_the_saver_as_the_object_that_was_raised(self):
-        questions, stored = (Interrupt("?", "ours"),), []
-        graph = agent(tools=[paying(lambda: up.pause(questions))])
-        graph.checkpointer.put_writes = lambda _, writes, *rest: stored.append(up.pause_in(writes))
-        run(graph)
-        assert stored[-1][0] is questions
+    def test_a_checkpointer_is_known_by_its_class_and_through_its_copies(self):
+        with SqliteSaver.from_conn_string(":memory:") as on_sqlite:
+            savers = {"memory": InMemorySaver(), "sqlite": on_sqlite}
+            for storage, saver in savers.items():
+                assert up.storage_of(saver) == storage
+                assert up.identity_of(copy(saver)) is up.identity_of(saver) is not saver
+        assert up.storage_of(PostgresSaver(None)) == "postgres"
 
     def test_a_sub_agent_is_stored_under_its_tools_task(self):
         inner = agent(tools=[paying(lambda: interrupt("?"))], checkpointer=None)

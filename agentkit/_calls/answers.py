@@ -92,9 +92,8 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
         raise ValueError("`by` must be text")
     if not isinstance(answer.get("message", None if answer["type"] == "respond" else ""), str):
         raise ValueError("the message must be text")
-    if answer.get("remember") and not (
-        question.asked.get("remember") and answer["type"] == "approve"
-    ):
+    can_remember = question.asked.get("remember") and answer["type"] == "approve"
+    if answer.get("remember") and not can_remember:
         raise ValueError("only an approval can be remembered, under a rule with `remember`")
     keys = ("type", "by", "message", "edited_action", "remember")
     try:
@@ -111,7 +110,7 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-_READERS = {"client_tool": _read_result, "interrupt": _read_value}
+_READERS: dict[str, Any] = {"client_tool": _read_result, "interrupt": _read_value}
 
 
 def decided_arguments(question: Question, parameters: Parameters) -> Arguments:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter, create_model
 
 from agentkit._errors import FieldError, field_error, pydantic_field_errors
 from agentkit._json_schema import field_mismatches
-from agentkit._steps import Steps, Wait
+from agentkit._steps import Steps, blocking
 from agentkit._text import explain, plain
 from agentkit._upstream import VARIADIC, injected_parameters, with_validator
 
@@ -58,14 +58,9 @@ class Parameters:
         ):
             self._model = _taking_anything_for(schema, frozenset(self._hidden))
 
-    @property
-    def needs_injection(self) -> bool:
-        """Whether a validator could read a value that only a running call has."""
-        return bool(self._model and self._hidden.keys() & get_fields(self._model).keys())
-
     def steps(self, reading: Callable[[], Arguments]) -> Steps[Arguments]:
         """Do a reading off the event loop if it may be slow, as a page's JSON Schema can be."""
-        arguments: Arguments = (yield Wait(reading)) if self._json_schema else reading()
+        arguments: Arguments = (yield blocking(reading)) if self._json_schema else reading()
         return arguments
 
     def json_schema(self) -> dict[str, Any]:

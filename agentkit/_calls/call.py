@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
 from uuid import NAMESPACE_OID, uuid5
 from weakref import WeakValueDictionary
@@ -16,6 +15,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import ExecutionInfo, RunControl
 from langgraph.types import Command, Interrupt
 
+from agentkit import _upstream as upstream
 from agentkit._calls.arguments import Arguments
 from agentkit._errors import HookMistakeError, InvalidAnswerError
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question
@@ -26,21 +26,12 @@ from agentkit._messages import (
     REVIEW_KEY,
     ToolResult,
     error_message,
+    result_for,
     turn_of,
 )
-from agentkit._steps import Steps, Wait, either
+from agentkit._steps import Steps, blocking, either
 from agentkit._text import plain
-from agentkit._upstream import (
-    LANGCHAIN_APPROVAL_KEY,
-    StoredTask,
-    TaskResult,
-    as_a_decision,
-    erase_unnamed_answer,
-    layers_in,
-    pause,
-    top_checkpoint_id,
-    unnamed_answer,
-)
+from agentkit._upstream import StoredTask, TaskResult
 
 T = TypeVar("T")
 Check: TypeAlias = Callable[[str, dict[str, Any]], ToolResult | None]
@@ -102,9 +93,8 @@ class Origin(NamedTuple):
         reply = messages[n] if (n := next(ours, None)) is not None else None
         # A cached reply keeps its id, so the message before it counts too.
         ids = [m.id for m in (messages if n is None else messages[: n + 1])[-2:]]
-        what = json.dumps(
-            plain([call["id"], call["name"], call["args"]]), sort_keys=True, ensure_ascii=False
-        )
+        parts = plain([call["id"], call["name"], call["args"]])
+        what = json.dumps(parts, sort_keys=True, ensure_ascii=False)
         # Half an emoji comes back from a checkpoint as "?".
         name = ascii((str(thread_id), ids, what.encode(errors="replace"), calls.count(call)))
         return cls(str(uuid5(NAMESPACE_OID, name)), reply, turn_of(messages))
@@ -273,7 +263,7 @@ class Call:
         def stamped(record: CallRecord) -> None:
             change(record)
             record.place = record.place or self.origin.place
-            record.checkpoint_id = top_checkpoint_id() or record.checkpoint_id
+            record.checkpoint_id = upstream.top_checkpoint_id() or record.checkpoint_id
 
         self.record = deepcopy(store.change(self.record, stamped, fenced=fenced))
 
@@ -285,26 +275,26 @@ class Call:
 
     def ask(self, question: Question) -> Steps[Any]:
         """Put the question on record, and then pause."""
-        yield Wait(partial(self.change, lambda record: record.ask(deepcopy(question))))
+        yield blocking(self.change, lambda record: record.ask(deepcopy(question)))
         yield from self.pause_at(question)
 
     def pause_at(self, question: Question) -> Steps[NoReturn]:
         yield from self.erase_unnamed_answer()
         if any(each.id == question.id for each in self.shown):
-            pause(self.stored.interrupts)
-        pause([Interrupt(question.asked, question.id, response_schema=question.schema)])
+            upstream.pause(self.stored.interrupts)
+        upstream.pause([Interrupt(question.asked, question.id, response_schema=question.schema)])
 
     def erase_unnamed_answer(self) -> Steps[None]:
-        if self.store and not self.run and unnamed_answer() is not None:
+        if self.store and not self.run and upstream.unnamed_answer() is not None:
             saver = self.store.saver
-            yield either(saver.put_writes, saver.aput_writes, *erase_unnamed_answer())
+            yield either(saver.put_writes, saver.aput_writes, *upstream.erase_unnamed_answer())
 
     def reopen(self, obstacle: str, fields: Any = ()) -> Steps[NoReturn]:
         """Run nothing and take the last answer back, so that it can be given again."""
         reason = f"The call to {self.proposed['name']!r} cannot run as decided: {obstacle}."
         if not self.record.questions:
             raise HookMistakeError(reason)
-        yield Wait(partial(self.change, lambda record: record.questions[-1].reopen()))
+        yield blocking(self.change, lambda record: record.questions[-1].reopen())
         question = self.record.questions[-1]
         if self.run:
             self.run.obstacles[question.id] = reason
@@ -335,10 +325,8 @@ class Call:
     def is_with_staff(self) -> bool:
         """Whether it is the proposal of a call that is to run, or has run, as a delivery."""
         reviews = [q for q in self.record.questions if q.delivery_id and q.kind == "review"]
-        return bool(reviews) and self.delivers not in (
-            reviews[-1],
-            self.record.unknown or reviews[-1],
-        )
+        is_delivery = self.delivers and self.delivers in (*reviews[-1:], self.record.unknown)
+        return bool(reviews and not is_delivery)
 
     @property
     def decisions(self) -> list[Question]:
@@ -403,19 +391,15 @@ class Call:
         if last.kind == "unknown":
             return True  # no layer asked it
         if last.asker:
-            return last.asker not in layers_in(self.channels)
-        return LANGCHAIN_APPROVAL_KEY not in self.channels
+            return last.asker not in upstream.layers_in(self.channels)
+        return upstream.LANGCHAIN_APPROVAL_KEY not in self.channels
 
     def stay_paused(self) -> Steps[None]:
         """An unanswered call goes no further, whatever its rule says today."""
-        if (
-            not self.is_over
-            and (question := self.record.open_question)
-            and not question.delivery_id
-        ):
-            yield from self.pause_at(question)
+        if self.record.awaited and not self.is_over:
+            yield from self.pause_at(self.record.awaited)
         if self.run and not self.is_over and self.shown and all(q.is_open for q in self.shown):
-            pause(self.stored.interrupts)
+            upstream.pause(self.stored.interrupts)
 
     # Its result
 
@@ -444,15 +428,12 @@ class Call:
         said, self.status = vote["says"].get("message"), vote["says"].get("status", question.status)
         if self.status == "rejected":
             why = f" with reason: {said}" if said else ". It did not run. Do not try it again."
-            said = (
-                f"{'Staff' if question.seats else 'User'} rejected the tool call for `{name}`{why}"
-            )
+            who = "Staff" if question.seats else "User"
+            said = f"{who} rejected the tool call for `{name}`{why}"
         self.executed_args = question.args if self.status == "ok" else None
         status = "success" if self.status in ("responded", "ok") else "error"
-        message = ToolMessage(
-            said, name=name, tool_call_id=self.proposed["id"] or "", status=status
-        )
-        message = self.sign(as_a_decision(message, vote["decision"]))
+        message = result_for(self.proposed, said, status)
+        message = self.sign(upstream.as_a_decision(message, vote["decision"]))
         return message if self.status == "responded" else self.for_the_model(message)
 
     def sent_for_review(self, record: CallRecord) -> ToolResult:
@@ -517,9 +498,7 @@ class Call:
         # The last decision that changed the call speaks for it, or else the last approval.
         changes = [each for each in decisions if each["decision"] != "approve"]
         main, staffs = (changes or decisions or [{}])[-1], self.staff_decision
-        refused = (
-            each.status for each in self.decisions if each.status in ("rejected", "responded")
-        )
+        refused = (q.status for q in self.decisions if q.status in ("rejected", "responded"))
         return {
             "status": self.status or (None if self.record.attempt else next(refused, None)),
             "executed_args": self.executed_args,

@@ -20,6 +20,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import ExecutionInfo, get_runtime
 from langgraph.types import interrupt
 
+from agentkit import _upstream as upstream
 from agentkit._calls.answers import decided_arguments, require_its_ledger
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
 from agentkit._calls.call import Abort, Call, Check, Origin, current_run
@@ -28,27 +29,9 @@ from agentkit._errors import AgentConfigError, AgentKitError, OutcomeUnknownErro
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question, digest
 from agentkit._ledger.store import ThreadStore
 from agentkit._messages import APPROVED_KEY, ToolResult, message_in
-from agentkit._steps import Steps, Wait, arun, pass_on, run
+from agentkit._steps import Steps, arun, blocking, pass_on, run
 from agentkit._text import describe, plain, shorten
-from agentkit._upstream import (
-    WAYS_IN,
-    TaskResult,
-    answers_by_id,
-    is_resuming,
-    layers_in,
-    may_stop_tasks,
-    model_turn_start,
-    overlaid,
-    own_tool_call,
-    replayed_answers,
-    running_agent_name,
-    running_channels,
-    running_saver,
-    runs_on_a_thread,
-    tool_call_id_in_tool,
-    unknown_tool_error,
-    unnamed_answer,
-)
+from agentkit._upstream import TaskResult
 
 logger = logging.getLogger("agentkit")
 
@@ -118,13 +101,13 @@ class Execution:
                 return call.refuse("denied", NOT_AS_REVIEWED)
         # A call that the browser has been given has run, whatever a rule says today.
         for check in () if call.in_browser and call.started_earlier else call.checks:
-            if refusal := (yield Wait(partial(check, self._name, self.arguments.for_rules()))):
+            if refusal := (yield blocking(check, self._name, self.arguments.for_rules())):
                 return refusal  # type: ignore[no-any-return]
         if call.cached and (hit := call.cached(self.arguments)):
             call.status = "cached"
             return call.sign(hit)
         if call.approval and not call.in_browser:
-            yield Wait(partial(self._start_attempt, call.approval))
+            yield blocking(self._start_attempt, call.approval)
         if call.run:
             yield from call.run.store.confirming_lock()
         call.has_run, call.status, call.executed_args = True, None, self.arguments.shown
@@ -177,7 +160,7 @@ class Execution:
                 self._name,
             )
         is_unknown = is_stuck or attempt["status"] == "unknown"
-        yield Wait(partial(self._end_attempt, attempt, is_unknown))
+        yield blocking(self._end_attempt, attempt, is_unknown)
         return call.result_of(attempt) if is_unknown else attempt.get("result")
 
     def _end_attempt(self, attempt: Attempt, is_unknown: bool) -> None:
@@ -249,10 +232,8 @@ class Execution:
         for _ in (*by_position, *(() if is_tools_own else call.older_answers)):
             if (answer := take_stored_decision()) and answer["type"] == "edit":
                 edit = answer["edited_action"]["args"]
-        unapplied = (
-            q.edit for q in by_position if q.edit and not q.asker and q.asked["args"] == sent
-        )
-        return next(unapplied, edit)
+        theirs = (each for each in by_position if each.edit and not each.asker)
+        return next((each.edit for each in theirs if each.asked["args"] == sent), edit)
 
 
 def _plainer_and_plainer(result: Any) -> Iterator[Any]:
@@ -264,18 +245,14 @@ def _plainer_and_plainer(result: Any) -> Iterator[Any]:
     if message is result:
         yield message.model_copy(update={"artifact": plain(message.artifact)})
     text = str(message.text).encode(errors="replace").decode()
-    yield ToolMessage(
-        text, tool_call_id=message.tool_call_id, name=message.name, status=message.status
-    )
+    yield ToolMessage(text, **message.model_dump(include={"tool_call_id", "name", "status"}))
 
 
 def take_stored_decision(is_wanted: Callable[[Any], object] = bool) -> Any:
     """The next answer that LangGraph would replay to `interrupt()`, if that is a decision."""
-    match replayed_answers()[1]:
-        case [{"type": "approve" | "edit" | "reject" | "respond"} as answer, *_] if is_wanted(
-            answer
-        ):
-            return interrupt(None)
+    match upstream.replayed_answers()[1]:
+        case [{"type": "approve" | "edit" | "reject" | "respond"} as answer, *_]:
+            return interrupt(None) if is_wanted(answer) else None
     return None
 
 
@@ -323,9 +300,8 @@ class ToolWatcher(BaseCallbackHandler):
             return
         (call, tool), name = found, serialized["name"]
         if name == call.proposed["name"] or kwargs.get("tool_call_id") == call.proposed["id"]:
-            execution = Execution(
-                call, name, Parameters(tool if tool and tool.name == name else None)
-            )
+            parameters = Parameters(tool if tool and tool.name == name else None)
+            execution = Execution(call, name, parameters)
             if result := run(execution.begin(kwargs.get("inputs") or {}, as_sent=True)):
                 raise TaskResult(call.task, result)
             self._running[run_id] = execution
@@ -362,23 +338,21 @@ class Gate(ToolWatcher):
             return (yield from layer._around_tool(request))
         call, plain_run = self.call, None
         if getattr(request.tool, "return_direct", False):
-            call.model_node = model_turn_start(call.channels)
+            call.model_node = upstream.model_turn_start(call.channels)
         # Where no layer notes new replies, an old call can only be in a resumed run's first step.
-        may_be_old = not call.origin.is_new and (
-            hasattr(layer, "_notes_new_replies") or is_resuming()
-        )
+        may_be_old = hasattr(layer, "_notes_new_replies") or upstream.is_resuming()
         if call.run and call.closing:
             call.run.control.request_drain()  # or a nested graph would go on to its model
         self._is_entered = True
         try:
-            if call.store and not call.run and may_be_old:
+            if call.store and not call.run and may_be_old and not call.origin.is_new:
                 yield from (plain_run := PlainRun(call, call.store)).begin()
             yield from call.stay_paused()
             while call.stored.answers and take_stored_decision(_was_given_to_the_pack):
                 pass  # format 2 kept them there, where another layer would take them
             result = yield from layer._around_tool(request)
             if call.status == "unknown" and call.record.attempt and not call.record.unknown:
-                yield Wait(partial(call.change, CallRecord.give_up))
+                yield blocking(call.change, CallRecord.give_up)
             return result
         except TaskResult as early:
             return self._result_in(early)
@@ -387,15 +361,15 @@ class Gate(ToolWatcher):
         finally:
             self._is_entered = False
             if plain_run:
-                yield Wait(plain_run.end)
+                yield blocking(plain_run.end)
 
     def through(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        call = self.call
+        call, name = self.call, request.tool_call["name"]
         if call.is_over and call.asker_is_gone and (ending := call.ending()):
             return ending  # a wrapper that the approval shielded might do the deed itself
         try:
             result: ToolResult = yield self.put_on(request)
-            if self._tool is None and unknown_tool_error(result, request.tool_call["name"]):
+            if self._tool is None and upstream.unknown_tool_error(result, name):
                 if ending := call.ending():
                     return ending
                 if call.decisions or (call.paused_midway and not call.has_result):
@@ -429,12 +403,13 @@ class Gate(ToolWatcher):
     def around(self, tool: BaseTool) -> BaseTool:
         if tool is not self._copy:
             if getattr(vars(tool).get("invoke"), "func", None) == self._invoke:  # a copy of ours
-                tool = overlaid(tool)
-                for method in WAYS_IN:
+                tool = upstream.overlaid(tool)
+                for method in upstream.WAYS_IN:
                     del vars(tool)[method]
             invoke, ainvoke = partial(self._invoke, tool), partial(self._ainvoke, tool)
             ways = (invoke, ainvoke, lambda i, **_: invoke(i), lambda i, **_: ainvoke(i))
-            self._tool, self._copy = tool, overlaid(tool, **dict(zip(WAYS_IN, ways, strict=True)))
+            self._copy = upstream.overlaid(tool, **dict(zip(upstream.WAYS_IN, ways, strict=True)))
+            self._tool = tool
         assert self._copy is not None
         return self._copy
 
@@ -452,11 +427,11 @@ class Gate(ToolWatcher):
     async def _ainvoke(
         self, tool: BaseTool, /, input: Any, config: Any = None, **kwargs: Any
     ) -> Any:
-        if runs_on_a_thread(tool):  # where it can outlive a cancelled run, and still be recorded
+        # On a thread it can outlive a cancelled run, and must still be recorded.
+        if upstream.runs_on_a_thread(tool):
             return await run_in_executor(config, self._invoke, tool, input, config, **kwargs)
-        return await arun(
-            self._pass(tool, input), lambda go: go[0].ainvoke(go[1], config, **kwargs)
-        )
+        steps = self._pass(tool, input)
+        return await arun(steps, lambda go: go[0].ainvoke(go[1], config, **kwargs))
 
     def _pass(self, tool: BaseTool, given: Any) -> Steps[Any]:
         is_call = isinstance(given, dict) and given.get("type") == "tool_call"
@@ -496,7 +471,7 @@ class _GatedRequest(ToolCallRequest):
             vars(self)["tool"] = self.gate.around(self.tool)
 
 
-may_stop_tasks(Gate)
+upstream.may_stop_tasks(Gate)
 
 # By the `id` of a task's ExecutionInfo. The task's callback manager keeps each one alive.
 _gates: WeakValueDictionary[int, Gate] = WeakValueDictionary()
@@ -507,14 +482,15 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     task: ExecutionInfo | None = get_runtime().execution_info
     if gate := _gates.get(id(task)):
         return gate
-    calls = own_tool_call() or ([request.tool_call] if request else [])
+    calls = upstream.own_tool_call() or ([request.tool_call] if request else [])
     if task is None or not calls:
         return None
-    channels, run = running_channels(), current_run()
+    channels, run = upstream.running_channels(), current_run()
     origin = Origin.of(task.thread_id, channels["messages"].get(), calls)
-    store, saver = run.store if run else None, running_saver()
+    store, saver = run.store if run else None, upstream.running_saver()
     if not run and saver and task.thread_id is not None:
-        store = ThreadStore(ledger_in(channels), saver, str(task.thread_id), running_agent_name())
+        ledger, agent = ledger_in(channels), upstream.running_agent_name()
+        store = ThreadStore(ledger, saver, str(task.thread_id), agent)
     call = Call(task, calls[-1], origin, run, store)
     call.channels = channels
     gate = _gates[id(task)] = Gate(call)
@@ -522,11 +498,10 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     return gate
 
 
-def ledger_in(channels: Mapping[str, Any]) -> Any:
+def ledger_in(*channels: Mapping[str, Any]) -> Any:
     """The one that an agent's `ApprovalMiddleware` was given, if any."""
-    return next(
-        filter(None, (getattr(m, "_ledger", None) for m in layers_in(channels).values())), None
-    )
+    layers = (layer for each in channels for layer in upstream.layers_in(each).values())
+    return next(filter(None, (getattr(layer, "_ledger", None) for layer in layers)), None)
 
 
 def _listen(manager: object, gate: Gate) -> None:
@@ -546,22 +521,21 @@ class CurrentCall:
         if self._gate:
             return self._gate.call.record.idempotency_key
         # A graph of the user's own may run several calls in one task.
-        key = f"{self._task.task_id}/{tool_call_id_in_tool()}"
+        key = f"{self._task.task_id}/{upstream.tool_call_id_in_tool()}"
         return digest(str(self._task.thread_id), key)[:32]
 
     @property
     def resumed(self) -> bool:
         """Whether an earlier run let this call past this point, so that a quota counts it once."""
-        (used, ahead), call = replayed_answers(), self._gate.call if self._gate else None
-        if ahead or (unnamed_answer() is not None and not (call and call.took_unnamed_answer)):
+        (used, ahead), call = upstream.replayed_answers(), self._gate.call if self._gate else None
+        has_unnamed_answer = upstream.unnamed_answer() is not None
+        if ahead or (has_unnamed_answer and not (call and call.took_unnamed_answer)):
             return True
         if call is None:
             return False
         if not call.has_history:  # which a plain run reads only at the pack's first layer
-            prefix = call.origin.question_prefix
-            return any(each.startswith(prefix) for each in answers_by_id()) or (
-                call.paused_midway and not used
-            )
+            prefix, ids = call.origin.question_prefix, upstream.answers_by_id()
+            return any(each.startswith(prefix) for each in ids) or (call.paused_midway and not used)
         if call.is_over or call.attempted_earlier or (call.started_earlier and not used):
             return True
         return bool(not call.has_run and call.approval and call.approval.id not in call.honoured)
@@ -618,6 +592,6 @@ def current_call() -> CurrentCall:
         task, gate = get_runtime().execution_info, gate_of_task()
     except (RuntimeError, AttributeError, KeyError):
         task = gate = None
-    if task is None or not (gate or tool_call_id_in_tool()):
+    if task is None or not (gate or upstream.tool_call_id_in_tool()):
         raise AgentConfigError(f"current_call() {_WHERE}.")
     return CurrentCall(task, gate)

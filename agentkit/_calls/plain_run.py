@@ -1,21 +1,13 @@
 """Under a plain `invoke`, do for one call what a `Conversation` does for its whole thread."""
 
-from functools import partial
-
+from agentkit import _upstream as upstream
 from agentkit._calls.answers import read_answer
 from agentkit._calls.call import Call
 from agentkit._errors import HookMistakeError, ThreadBusyError
 from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question
 from agentkit._ledger.store import ThreadStore
-from agentkit._steps import Steps, Wait, either
-from agentkit._upstream import (
-    answers_by_id,
-    graph_namespace,
-    is_resuming,
-    paused_tasks,
-    unnamed_answer,
-)
+from agentkit._steps import Steps, blocking, either
 
 
 class PlainRun:
@@ -29,12 +21,11 @@ class PlainRun:
         call, store, task = self._call, self._store, self._call.task
         keys = [call.origin.place, task.task_id, str(call.origin.delivered_key)]
         stored = None
-        if is_resuming():
-            place = {"checkpoint_ns": graph_namespace(task), "checkpoint_id": task.checkpoint_id}
-            config = {"configurable": {"thread_id": task.thread_id, **place}}
+        if upstream.is_resuming():
+            config = upstream.config_at(upstream.graph_namespace(task), task.checkpoint_id)
             saved = yield either(store.saver.get_tuple, store.saver.aget_tuple, config)
-            stored = saved and paused_tasks(saved).get(task.task_id)
-        read = Wait(partial(store.read, sql.READ_KEYS, keys))
+            stored = saved and upstream.paused_tasks(saved).get(task.task_id)
+        read = blocking(store.read, sql.READ_KEYS, keys)
         yield read
         call.load(stored)
         if not call.has_history:
@@ -46,24 +37,24 @@ class PlainRun:
             call.load(stored)
         if call.record.is_started and not store.is_free:
             raise ThreadBusyError(f"Thread {store.thread_id!r} is running for another caller.")
-        if (question := call.record.open_question) and not question.delivery_id:
+        if question := call.record.awaited:
             yield from self._answer(question)
 
     def end(self) -> None:
         self._lock.release()
 
     def _answer(self, question: Question) -> Steps[None]:
-        call, named = self._call, answers_by_id()
+        call, named = self._call, upstream.answers_by_id()
         ids = [each for each in (question.id, question.interrupt_id) if each in named]
         if question.is_overdue:
-            yield Wait(partial(call.change, lambda record: record.questions[-1].expire()))
+            yield blocking(call.change, lambda record: record.questions[-1].expire())
             return
         if ids:
             given = named[str(ids[0])]
         else:
-            is_offered = not named and unnamed_answer() is not None
-            is_its = is_offered and (yield Wait(self._is_the_only_question))
-            if (given := unnamed_answer(take=True) if is_its else None) is None:
+            is_offered = not named and upstream.unnamed_answer() is not None
+            is_its = is_offered and (yield blocking(self._is_the_only_question))
+            if (given := upstream.unnamed_answer(take=True) if is_its else None) is None:
                 return
         call.took_unnamed_answer = not ids
         try:
@@ -72,7 +63,7 @@ class PlainRun:
                     f"The call to {call.proposed['name']!r} did not run. A rule with `reviewers` "
                     "is answered only through Inbox.decide(), not a plain invoke."
                 )
-            answer = yield Wait(partial(read_answer, question, given, self._store))
+            answer = yield blocking(read_answer, question, given, self._store)
 
             def accept(record: CallRecord) -> None:
                 # The first of two answers stands.
@@ -80,7 +71,7 @@ class PlainRun:
                     latest.is_positional |= bool(ids and latest.interrupt_id)
                     latest.accept(answer)
 
-            yield Wait(partial(call.change, accept))
+            yield blocking(call.change, accept)
         finally:
             yield from call.erase_unnamed_answer()
 
@@ -91,4 +82,4 @@ class PlainRun:
             return True
         self._store.read()
         beside = self._store.matching(lambda each: each.reply_id == call.record.reply_id)
-        return sum(bool(each.open_question and not each.detached) for each in beside) == 1
+        return sum(bool(each.awaited) for each in beside) == 1

@@ -23,7 +23,7 @@ from agentkit._inbox.reviews import Listed, Reviews
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import accepts, is_count, require
-from agentkit._steps import Steps, Wait, arun, either, run, users_function
+from agentkit._steps import Steps, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
 from agentkit._upstream import Graph, storage_of
 from agentkit.hitl._conversation import checked_saver
@@ -216,13 +216,13 @@ class Inbox:
         if by is not None and not roles:
             return []
         start = (after.asked_at, after.id) if after else None
-        page = yield Wait(partial(self._reviews.open, "review", start, limit, is_wanted))
+        page = yield blocking(self._reviews.open, "review", start, limit, is_wanted)
         return PendingCalls(each.as_review() for each in page)  # type: ignore[return-value]
 
     def _unknown(self, after: UnknownCall | None, limit: int) -> Steps[list[UnknownCall]]:
         _check_page(after, UnknownCall, limit)
         start = (after.found_at, after.id) if after else None
-        page = yield Wait(partial(self._reviews.open, "unknown", start, limit, bool))
+        page = yield blocking(self._reviews.open, "unknown", start, limit, bool)
         return [each.as_unknown_call() for each in page]
 
     def _history(
@@ -238,7 +238,7 @@ class Inbox:
         require(name is None or _is_a_name(name), "history's name", "a tool's name")
         require(isinstance(since, datetime | None), "history's since", "a datetime")
         start = (after.closed_at, after.id) if after and after.closed_at else None
-        page = yield Wait(partial(self._reviews.closed, by, name, since, start, limit))
+        page = yield blocking(self._reviews.closed, by, name, since, start, limit)
         return [each.as_review() for each in page]
 
     def _decide(self, answer: Answer) -> Steps[Review]:
@@ -251,7 +251,7 @@ class Inbox:
             )
         listed = yield from self._find_open("review", answer.id)
         record, thread = listed.record, self._thread(listed.record.thread_id)
-        given = yield Wait(partial(read_answer, listed.question, answer.value, thread.store))
+        given = yield blocking(read_answer, listed.question, answer.value, thread.store)
         roles, today = (yield from self._roles_of(given.get("by"))), None
         if given["type"] in ("approve", "edit"):  # a refusal depends on nothing else
             context = yield from self._context_of(record.user)
@@ -268,7 +268,7 @@ class Inbox:
                 review.accept(given, roles=sorted(roles))
 
         try:
-            listed = yield Wait(partial(self._reviews.change, listed, vote))
+            listed = yield blocking(self._reviews.change, listed, vote)
         except InvalidArguments as problem:
             raise InvalidAnswerError(
                 f"Invalid answer for {record.name!r}: {problem}. Its review is still open.",
@@ -305,12 +305,12 @@ class Inbox:
             check_right(_still_open(unknown, id), listed.record.user, by, roles)
             unknown.accept(answer | {"message": message})
 
-        yield Wait(partial(self._reviews.change, listed, vote))
+        yield blocking(self._reviews.change, listed, vote)
         yield from self._act_on(listed.record)
 
     def _sweep(self, is_stopping: Callable[[], bool] = lambda: False) -> Steps[None]:
-        yield Wait(self._expire)
-        if due := (yield Wait(partial(self._reviews.read, sql.DUE_THREADS))):
+        yield blocking(self._expire)
+        if due := (yield blocking(self._reviews.read, sql.DUE_THREADS)):
             yield from self._check_saver()
         for (thread_id,) in due:
             if is_stopping():  # a tool started now might be cut off
@@ -326,10 +326,10 @@ class Inbox:
             # One sender at a time, under a lock that dies with it.
             lock = self._reviews.store("").lock_named("notifications", self._agent.get_name())
             try:
-                if (yield Wait(lock.try_lock)):
+                if (yield blocking(lock.try_lock)):
                     yield from send_notifications(self._reviews, self._notify, self._remind_every)
             finally:
-                yield Wait(lock.release)
+                yield blocking(lock.release)
 
     def _expire(self) -> None:
         """A review closes on time even if its thread is busy, or keeps failing."""
@@ -352,17 +352,17 @@ class Inbox:
 
     def _sweep_thread(self, thread: Thread) -> Steps[None]:
         store, waits = thread.store, _SECONDS_BEFORE_EACH_RETRY
-        if not (yield Wait(store.try_lock)):
+        if not (yield blocking(store.try_lock)):
             return  # its worker lives
         row, times = store.row, [record.due_at for record in store.records.values()]
         if not any(at and at <= timestamp() for at in (row.due_at, *(() if row.tries else times))):
             return  # another sweep has just been here
-        yield Wait(thread.refuse_beside_a_plain_run)
+        yield blocking(thread.refuse_beside_a_plain_run)
         # The next try is put off before this one, which may kill its worker.
         is_last = row.tries >= len(waits)
         row.due_at = None if is_last else timestamp(now() + timedelta(seconds=waits[row.tries]))
         row.tries, thread.has_more_to_do = row.tries + 1, True
-        yield Wait(store.save_row)
+        yield blocking(store.save_row)
         if is_last:
             logger.error(
                 "Thread %r keeps failing. After this try it waits for a message, a decision or "
@@ -417,7 +417,7 @@ class Inbox:
             if is_patient or view.owes_an_ending or view.with_staff:
                 raise
             logger.exception("Thread %r keeps failing, so its run is ended.", thread.id)
-        postponed: list[tuple[Listed, str | None]] = []
+        postponed = []
         for record, question in owed():
             # No review is withdrawn for another's sake, and its end will wake this one.
             waits_for_others = view.with_staff or question.delivery_id in view.delivery_ids
@@ -426,20 +426,15 @@ class Inbox:
             until = patience_ends(question.closed_at, *asked)
             if not view.is_idle and (waits_for_others or now() < until):
                 due_at = None if waits_for_others else timestamp(until)
-                postponed.append((Listed(record, question), due_at))
+                postponed.append((record.key, question, due_at))
                 continue
             view = yield from thread.close(view)
             if record.user not in (None, store.user):  # threads were once shared
                 thread.context = yield from self._context_of(record.user)
             view = yield from thread.deliver(view, record)
-        for listed, due_at in postponed:
-            yield Wait(
-                partial(
-                    self._reviews.change,
-                    listed._replace(record=store.records[listed.record.key]),
-                    partial(_put_off, due_at),
-                )
-            )
+        for key, question, due_at in postponed:
+            latest = Listed(store.records[key], question)
+            yield blocking(self._reviews.change, latest, partial(_put_off, due_at))
         store.row.due_at, store.row.tries = None, 0
 
     def _thread(self, thread_id: str) -> Thread:
@@ -453,14 +448,15 @@ class Inbox:
         roles = yield users_function(self._roles, by)
         is_list = isinstance(roles, Iterable) and not isinstance(roles, str)
         held = list(roles) if is_list else [] if roles is None else [roles]
-        require(all(isinstance(role, str) for role in held), "What roles() returns", "role names")
+        if not all(isinstance(role, str) for role in held):
+            raise AgentConfigError("What roles() returns must be role names.")
         return {str.__str__(role) for role in held}
 
     def _context_of(self, user: str | None) -> Steps[Any]:
         return (yield users_function(self._context, user)) if self._context else None
 
     def _find_open(self, kind: str, name: str) -> Steps[Listed]:
-        listed: Listed = yield Wait(partial(self._reviews.find, kind, name))
+        listed: Listed = yield blocking(self._reviews.find, kind, name)
         _still_open(listed and listed.question, name)
         return listed
 

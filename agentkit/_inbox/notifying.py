@@ -11,7 +11,7 @@ from agentkit._errors import StaleAnswerError
 from agentkit._inbox.reviews import Listed, Reviews
 from agentkit._ledger import sql
 from agentkit._ledger.record import Question, now, timestamp
-from agentkit._steps import Steps, Wait, users_function
+from agentkit._steps import Steps, blocking, users_function
 from agentkit.hitl._types import InboxEvent
 
 logger = logging.getLogger("agentkit")
@@ -34,22 +34,19 @@ def send_notifications(
         question.notify_at = timestamp() if question.events else reminder  # to the queue's end
 
     def send(listed: Listed) -> Steps[None]:
-        listed, sent = (yield Wait(partial(reviews.change, listed, remind))), []
+        listed, sent = (yield blocking(reviews.change, listed, remind)), []
         call = listed.as_review() if listed.question.kind == "review" else listed.as_unknown_call()
         for event in listed.question.events:
             try:
-                yield users_function(
-                    notify, InboxEvent(id=event["id"], kind=event["kind"], call=call)
-                )
+                yield users_function(notify, InboxEvent(**event, call=call))
             except Exception as error:  # whose text may hold a webhook's token
-                logger.warning(
-                    "notify raised %s; the next sweep tries again.", type(error).__name__
-                )
+                kind = type(error).__name__
+                logger.warning("notify raised %s; the next sweep tries again.", kind)
                 break
             sent.append(event)
-        yield Wait(partial(reviews.change, listed, partial(strike_off, sent)))
+        yield blocking(reviews.change, listed, partial(strike_off, sent))
 
-    for record in (yield Wait(partial(reviews.records, sql.TO_NOTIFY))):
+    for record in (yield blocking(reviews.records, sql.TO_NOTIFY)):
         with suppress(StaleAnswerError):  # its thread has just been deleted
             for question in filter(is_due, record.questions):
                 yield from send(Listed(record, question))

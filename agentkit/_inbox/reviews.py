@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from agentkit._ledger.record import CallRecord, Question, empty_seats, person, s
 from agentkit._ledger.store import ThreadStore, database_of, load_record
 from agentkit._upstream import Graph, without_the_call
 from agentkit.hitl._types import Review, UnknownCall
+from agentkit.hitl._view import approval_of
 
 logger = logging.getLogger("agentkit")
 
@@ -27,24 +29,18 @@ class Listed(NamedTuple):
     question: Question
 
     def as_review(self) -> Review:
-        record, question, asked = self.record, deepcopy(self.question), self.question.asked
+        record, question = self.record, deepcopy(self.question)
         votes = standing(question.votes) if question.is_open else question.votes
+        call = approval_of(question)
+        # The default one repeats arguments that an edit may have replaced.
+        text = without_the_call(call.description, call.name)
         return Review(
-            id=question.current_id,
+            **vars(replace(call, id=question.current_id, args=question.args, description=text)),
             review_id=question.id,
-            kind="approval",
-            name=asked["name"],
-            args=question.args,
-            tool_call_id=asked.get("tool_call_id"),
-            # The default one repeats arguments that an edit may have replaced.
-            description=without_the_call(asked.get("description", ""), asked["name"]),
-            allowed_decisions=question.allowed_decisions,
-            expires_at=question.expires_at,
-            reviewers=tuple(question.seats),
             thread_id=record.thread_id,
             user=record.user,
             asked_at=datetime.fromisoformat(question.asked_at),
-            proposed_args=deepcopy(asked["args"]),
+            proposed_args=call.args,
             decisions=[
                 {k: v[k] for k in ("by", "decision", "time")} | v.get("says", {}) for v in votes
             ],
@@ -145,9 +141,7 @@ class Reviews:
             for row, record in self._readable(rows):
                 question = record.question(row.id)
                 # An entry of the history counts only if the record agrees.
-                if question and row.time == (
-                    question.closed_at or (not edge and question.asked_at)
-                ):
+                if question and row.time == (question.closed_at or question.asked_at):
                     page += filter(is_wanted, [Listed(record, question)])
             time, revision = rows[-1].time, rows[-1].revision
         return page[:limit]

@@ -163,10 +163,9 @@ class Database:
 
 @cache
 def _compiled(statement: str, is_gone: str) -> sqlalchemy.TextClause:
-    lists: list[Any] = (
-        [sqlalchemy.bindparam("keys", expanding=True)] if ":keys" in statement else []
-    )
-    return sqlalchemy.text(statement.replace("is_gone", is_gone)).bindparams(*lists)
+    clause = sqlalchemy.text(statement.replace("is_gone", is_gone))
+    keys: Any = sqlalchemy.bindparam("keys", expanding=True)
+    return clause.bindparams(keys) if ":keys" in statement else clause
 
 
 class Sqlite(Database):

@@ -102,9 +102,7 @@ class Question:
     @classmethod
     def shown_by(cls, interrupt: Interrupt) -> Self:
         """A checkpoint holds enough of an open question to put it on record."""
-        question = cls(
-            id=interrupt.id, kind="interrupt", asked={}, schema=interrupt.response_schema
-        )
+        question = cls(id=interrupt.id, kind="interrupt", asked={}, interrupt_id=interrupt.id)
         match value := interrupt.value:
             case {"client_tool_call": {"id": _, "name": str(), "args": dict()}}:
                 question.kind, question.asked = "client_tool", value
@@ -113,7 +111,7 @@ class Question:
                 question.asked, question.seats = value, list(value.get("reviewers", ()))
                 question.kind = "review" if question.seats else "approval"
                 question.votes = [vote | {"carried": True} for vote in value.get("votes", ())]
-        question.interrupt_id = interrupt.id
+        question.schema = interrupt.response_schema
         question.is_positional = question.kind != "client_tool" and not question.asker
         return question
 
@@ -162,6 +160,10 @@ class Question:
         return self.status == "open"
 
     @property
+    def has_answer(self) -> bool:
+        return bool(self.votes) or self.status == "answered"
+
+    @property
     def is_overdue(self) -> bool:
         return self.is_open and self.expires_at is not None and now() >= self.expires_at
 
@@ -199,11 +201,8 @@ class Question:
         vote, asked = self.votes[-1], {key: self.asked[key] for key in ("name", "args")}
         edit = {"edited_action": asked | {"args": self.edit}} if self.edit is not None else {}
         details = {"time": vote["time"], "question": asked | {"id": self.id}}
-        return (
-            {"type": vote["decision"], "by": vote["by"], DECISION_KEY: details}
-            | vote["says"]
-            | edit
-        )
+        decision = {"type": vote["decision"], "by": vote["by"], **vote["says"], **edit}
+        return decision | {DECISION_KEY: details}
 
     def vote(self, answer: Mapping[str, Any], time: datetime | None = None, **more: Any) -> None:
         """Add a person's decision, given in LangChain's form. The caller closes the question."""
@@ -295,6 +294,11 @@ class CallRecord:
     @property
     def open_question(self) -> Question | None:
         return next((each for each in self.questions if each.is_open), None)
+
+    @property
+    def awaited(self) -> Question | None:
+        """The open question, if the thread is paused for it."""
+        return next((q for q in self.questions if q.is_open and not q.delivery_id), None)
 
     @property
     def detached(self) -> Question | None:

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import datetime
-from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -18,7 +17,7 @@ from langgraph.types import Interrupt
 from agentkit._errors import AgentKitError, NotAllowedError, StaleAnswerError, ThreadBusyError
 from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, digest, person, timestamp
-from agentkit._steps import Steps, Wait, either
+from agentkit._steps import Steps, blocking, either
 from agentkit._upstream import identity_of
 
 if TYPE_CHECKING:
@@ -106,10 +105,10 @@ class ThreadStore:
 
     def acquire(self, what: str, *, force: bool = False) -> Steps[None]:
         for seconds in _LOCK_WAITS:
-            if (yield Wait(self.try_lock)):
+            if (yield blocking(self.try_lock)):
                 return
             yield either(time.sleep, asyncio.sleep, seconds)
-        if not (yield Wait(partial(self.try_lock, force=force))):
+        if not (yield blocking(self.try_lock, force=force)):
             raise ThreadBusyError(
                 f"{what} is running for another caller. Nothing was changed; try again when it "
                 "has stopped. If it hangs, use cancel(force=True)."
@@ -183,7 +182,7 @@ class ThreadStore:
 
     def confirming_lock(self) -> Steps[None]:
         if not self.is_surely_locked:
-            yield Wait(partial(self.confirm_lock, time.monotonic()))
+            yield blocking(self.confirm_lock, time.monotonic())
 
     def save_row(self) -> None:
         if not self._write(sql.SAVE_THREAD, vars(self.row)):

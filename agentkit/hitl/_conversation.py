@@ -61,13 +61,8 @@ class Conversation:
         name = checked_thread_id(thread_id)
         is_a_name = isinstance(user, str) and user.strip() and "\0" not in user
         require(user is None or is_a_name, "Conversation's user", "a name, as text")
-        self._user = user
-        self._agent, self._thread_id, self._ledger, self._context = (
-            agent,
-            name,
-            ledger_of(agent, ledger),
-            context,
-        )
+        self._agent = agent
+        self._open = partial(Thread, agent, name, ledger_of(agent, ledger), context, user)
 
     def send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
         """Run the agent on a new message, first cancelling anything that is still open.
@@ -207,9 +202,6 @@ class Conversation:
     def _send(self, messages: Messages, client_tools: ClientTools) -> tuple[Thread, Steps[Turn]]:
         thread = self._open()
         return thread, thread.send(partial(graph_input, self._agent, messages, client_tools))
-
-    def _open(self) -> Thread:
-        return Thread(self._agent, self._thread_id, self._ledger, self._context, self._user)
 
 
 def checked_thread_id(thread_id: object) -> str:

@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    ToolMessage,
-)
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit._errors import AgentConfigError, NotAllowedError
 from agentkit._ledger import sql
@@ -25,12 +21,10 @@ def dropped_from(view: ThreadView, message_id: str | None) -> list[BaseMessage]:
     messages = view.top.messages
     found = [m for m in users_messages(messages) if message_id in (None, m.id)]
     if not found:
-        which = (
-            "no message" if message_id is None else f"no message {shorten(repr(message_id), 80)}"
-        )
+        which = "" if message_id is None else f" {shorten(repr(message_id), 80)}"
         raise AgentConfigError(
-            f"This thread has {which} of the user's to rewind to. One that has been summarized "
-            "cannot be reached."
+            f"This thread has no message{which} of the user's to rewind to. One that has been "
+            "summarized cannot be reached."
         )
     return messages[next(n for n, message in enumerate(messages) if message is found[-1]) :]
 
@@ -73,9 +67,8 @@ def _effects(view: ThreadView, dropped: list[BaseMessage]) -> Iterator[str]:
             yield result.name or "a tool"
     # Only the ledger knows of a sub-agent's calls, and of one that is still to get its result.
     turns = {message.id for message in dropped}
-    kept = {
-        m.tool_call_id for m in view.top.messages[: -len(dropped)] if isinstance(m, ToolMessage)
-    }
+    earlier = view.top.messages[: -len(dropped)]
+    kept = {message.tool_call_id for message in earlier if isinstance(message, ToolMessage)}
     view.store.read(sql.READ_ALL)
     for name, attempt in [(r.name, r.attempt) for r in view.store.records.values() if r.attempt]:
         if "turn" in attempt:

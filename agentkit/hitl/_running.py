@@ -14,30 +14,12 @@ from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.errors import GraphBubbleUp
 
+from agentkit import _upstream as upstream
 from agentkit._calls.call import ASIDE_KEY, Call, Origin, Run
 from agentkit._calls.gate import ToolWatcher, guarded_tool_nodes
 from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, arun, on_a_thread, relay, run
-from agentkit._upstream import (
-    LANGCHAIN_APPROVAL_KEY,
-    TOOLS_NODE,
-    ChainListener,
-    Graph,
-    StoredTask,
-    TaskResult,
-    backend_tools,
-    fires_callbacks,
-    is_hook_node,
-    is_inside_a_tool,
-    lone_call,
-    may_stop_tasks,
-    model_turn_start,
-    paused_tasks,
-    sends_in,
-    task_of_event,
-    tool_node,
-    without_unnamed_answer,
-)
+from agentkit._upstream import Graph, StoredTask, TaskResult
 from agentkit.hitl._types import Turn
 from agentkit.hitl._view import ThreadView
 
@@ -114,9 +96,10 @@ class LockedSaver(BaseCheckpointSaver[Any]):
 
     def _note(self, config: Any, found: Any, channels: Any = None) -> Any:
         if isinstance(found, CheckpointTuple):
-            found = without_unnamed_answer(found)  # a plain run's, which would be used again
-            self._reads.paused |= paused_tasks(found)
-            self._reads.sends[found.checkpoint["id"]] = sends_in(found)
+            # A plain run's answer would be used again.
+            found = upstream.without_unnamed_answer(found)
+            self._reads.paused |= upstream.paused_tasks(found)
+            self._reads.sends[found.checkpoint["id"]] = upstream.sends_in(found)
         self._reads.latest[_key(config, channels)] = found
         return found
 
@@ -141,27 +124,26 @@ class _Guard(ToolWatcher):
         self._calls: dict[str, tuple[Call, BaseTool | None]] = {}
 
     def on_chain_start(self, serialized: Any, inputs: Any, **kwargs: Any) -> None:
-        task, proposed = task_of_event(kwargs.get("metadata")), lone_call(inputs)
-        if not (task and proposed and kwargs.get("name") == TOOLS_NODE):
+        task, proposed = upstream.task_of_event(kwargs.get("metadata")), upstream.lone_call(inputs)
+        if not (task and proposed and kwargs.get("name") == upstream.TOOLS_NODE):
             return
         if self._run.closing:
             self._run.control.request_drain()
         origin, _, state = self._view.open_calls.get(task.task_id, (None, None, None))
         if (state and is_guarded(state.graph)) or not (origin or task.task_id in self._run.paused):
             return
-        call = Call(
-            task, proposed, origin or self._origin_of(task.task_id), self._run, self._run.store
-        )
-        tool = backend_tools(state and state.graph).get(proposed["name"])
+        origin = origin or self._origin_of(task.task_id)
+        call = Call(task, proposed, origin, self._run, self._run.store)
+        tool = upstream.backend_tools(state and state.graph).get(proposed["name"])
         call.channels = state.graph.channels if state else {}
         if getattr(tool, "return_direct", False):
-            call.model_node = model_turn_start(call.channels)
+            call.model_node = upstream.model_turn_start(call.channels)
         run(call.stay_paused())
         if not (state and _can_be_left_to_middleware(call, tool)):
             if call.is_over or (state and call.record.attempt):
                 raise TaskResult(task, call.ending())
-            can_be_watched = fires_callbacks(tool) if tool else "client_tools" in call.channels
-            if state and call.asker_is_gone and not can_be_watched:
+            is_watched = upstream.fires_callbacks(tool) if tool else "client_tools" in call.channels
+            if state and call.asker_is_gone and not is_watched:
                 run(call.reopen("the agent no longer has both its tool and its approval"))
         self._calls[task.task_id] = call, tool
 
@@ -172,28 +154,28 @@ class _Guard(ToolWatcher):
         return Origin(next(own, task_id))
 
     def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
-        task = task_of_event(metadata)
+        task = upstream.task_of_event(metadata)
         is_ungated = task and task.task_id not in self._run.gated_tasks
         return self._calls.get(task.task_id) if task and is_ungated else None
 
 
-may_stop_tasks(_Guard)
+upstream.may_stop_tasks(_Guard)
 
 
 def is_guarded(graph: Graph) -> bool:
-    return tool_node(graph) in guarded_tool_nodes
+    return upstream.tool_node(graph) in guarded_tool_nodes
 
 
 def _can_be_left_to_middleware(call: Call, tool: BaseTool | None) -> bool:
     """Whether the pack is sure to honour the call's record. It then sees the ending too."""
     if call.closing and not ("audit" in call.channels or call.has_result):
         return False
-    if call.is_refused and call.approval and LANGCHAIN_APPROVAL_KEY in call.channels:
+    if call.is_refused and call.approval and upstream.LANGCHAIN_APPROVAL_KEY in call.channels:
         return False  # LangChain's layer would ask about a call that is over
-    return not call.asker_is_gone and (tool is None or fires_callbacks(tool))
+    return not call.asker_is_gone and (tool is None or upstream.fires_callbacks(tool))
 
 
-class _Siblings(ChainListener):
+class _Siblings(upstream.ChainListener):
     """At an error, LangGraph cancels an async step's other calls. A sync step lets them end."""
 
     def __init__(self, run: Run) -> None:
@@ -204,12 +186,9 @@ class _Siblings(ChainListener):
     async def on_chain_start(
         self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any
     ) -> None:
-        task, call = task_of_event(kwargs.get("metadata")), lone_call(inputs)
-        if (
-            task
-            and call
-            and (task.task_id in self._run.paused or call["id"] in self._run.delivery_ids)
-        ):
+        task, call = upstream.task_of_event(kwargs.get("metadata")), upstream.lone_call(inputs)
+        paused, delivering = self._run.paused, self._run.delivery_ids
+        if task and call and (task.task_id in paused or call["id"] in delivering):
             self._answered[run_id] = kwargs.get("parent_run_id")
 
     async def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
@@ -251,13 +230,13 @@ class RunGraph:
         """Leave out sub-agents, and the models that tools and hooks call for themselves."""
         message, metadata = part
         node = metadata.get("langgraph_node", "")
-        if is_inside_a_tool(namespace) or metadata.get(_OWNER_KEY) != id(self):
+        if upstream.is_inside_a_tool(namespace) or metadata.get(_OWNER_KEY) != id(self):
             return False
         if not isinstance(message, AIMessage):
             return isinstance(message, ToolMessage)
         # A hook's own words come with the node's metadata, and a model's with the model's.
-        from_a_hooks_model = "ls_model_type" in metadata and is_hook_node(node)
-        return not (from_a_hooks_model or node == TOOLS_NODE or metadata.get(ASIDE_KEY))
+        from_a_hooks_model = "ls_model_type" in metadata and upstream.is_hook_node(node)
+        return not (from_a_hooks_model or node == upstream.TOOLS_NODE or metadata.get(ASIDE_KEY))
 
 
 class Holder(Protocol):

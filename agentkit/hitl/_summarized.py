@@ -1,10 +1,8 @@
 """The messages that summaries have replaced, which the user should still be able to read."""
 
-from functools import partial
-
 from langchain_core.messages import BaseMessage
 
-from agentkit._steps import Steps, Wait, either
+from agentkit._steps import Steps, Wait, blocking, either
 from agentkit._upstream import Graph, is_a_summary
 from agentkit.hitl._thread import thread_config
 from agentkit.hitl._view import GraphState, ThreadView
@@ -17,13 +15,13 @@ def summarized_messages(view: ThreadView) -> Steps[list[BaseMessage]]:
     earlier: list[BaseMessage] = []
     if (summary := _summary_in(view.top.messages)) is None:
         return earlier
-    kept = yield Wait(view.store.summarized)
+    kept = yield blocking(view.store.summarized)
     state, seen = view.top, set()
     while summary and summary not in seen:
         seen.add(summary)
         if (replaced := kept.get(summary)) is None:
             replaced, state = yield from _replaced_by(summary, state, view.store.thread_id)
-            yield Wait(partial(view.store.keep_summarized, summary, replaced))
+            yield blocking(view.store.keep_summarized, summary, replaced)
         earlier[:0] = replaced
         summary = _summary_in(replaced)
     return earlier
@@ -51,10 +49,8 @@ def _page_before(state: GraphState, thread_id: str) -> Wait:
     config, before = thread_config(thread_id, checkpoint_ns=""), state.snapshot.config
 
     def read() -> list[GraphState]:
-        return [
-            GraphState(graph, s)
-            for s in graph.get_state_history(config, before=before, limit=_PAGE)
-        ]
+        history = graph.get_state_history(config, before=before, limit=_PAGE)
+        return [GraphState(graph, snapshot) for snapshot in history]
 
     async def aread() -> list[GraphState]:
         history = graph.aget_state_history(config, before=before, limit=_PAGE)

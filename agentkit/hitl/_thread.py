@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 from langchain_core.messages import HumanMessage, RemoveMessage
@@ -13,6 +12,7 @@ from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.types import Command
 from pydantic import ValidationError
 
+from agentkit import _upstream as upstream
 from agentkit._calls.answers import invalid_answer, read_answer
 from agentkit._calls.arguments import InvalidArguments
 from agentkit._calls.call import RUN_KEY, Abort, Run, could_not_run
@@ -29,19 +29,10 @@ from agentkit._ledger.record import CallRecord, timestamp
 from agentkit._ledger.store import Change, ThreadStore
 from agentkit._messages import turn_of
 from agentkit._model_calls import is_refused_request
-from agentkit._steps import Steps, Wait, either
+from agentkit._steps import Steps, Wait, blocking, either
 from agentkit._text import explain, shorten
-from agentkit._upstream import (
-    Graph,
-    lone_call,
-    model_turn_end,
-    refuses_checkpoints,
-    sends_in,
-    task_namespace,
-    with_subgraphs,
-)
-from agentkit.hitl._closing import cancelled_results, last_writes
-from agentkit.hitl._delivery import delivery_messages, takes_deliveries, told_without_a_run
+from agentkit._upstream import Graph
+from agentkit.hitl import _endings as endings
 from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
 from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from
 from agentkit.hitl._running import LOCKS_KEY, LockedSaver, Reads, RunGraph
@@ -62,7 +53,7 @@ def thread_config(thread_id: str, **extra: Any) -> RunnableConfig:
 
 def ledger_of(agent: Graph, given: Ledger | None) -> Ledger | None:
     """`None` stands for the one beside the checkpointer."""
-    return given or next(filter(None, (ledger_in(g.channels) for g in with_subgraphs(agent))), None)
+    return given or ledger_in(*(graph.channels for graph in upstream.with_subgraphs(agent)))
 
 
 class Thread:
@@ -93,11 +84,11 @@ class Thread:
     # What each method of `Conversation` does
 
     def send(self, read_input: Callable[[], dict[str, Any]]) -> Steps[Turn]:
-        graph_input = yield Wait(read_input)  # first, so that bad input cancels nothing
+        graph_input = yield blocking(read_input)  # first, so that bad input cancels nothing
         return (yield from self.start((yield from self.hold()), graph_input)).turn()
 
     def pending(self) -> Steps[list[PendingCall]]:
-        yield Wait(self.store.read)
+        yield blocking(self.store.read)
         return (yield from self.view()).pending
 
     def resume(self, answers: Sequence[Answer]) -> Steps[Turn]:
@@ -116,7 +107,7 @@ class Thread:
         yield from self._leave_behind(view)
         for record in self.store.matching(lambda record: record.undelivered):
             yield from self.mark()
-            record = yield Wait(partial(self.store.change, record, CallRecord.cancel))
+            record = yield blocking(self.store.change, record, CallRecord.cancel)
             if record.detached and record.detached.status == "withdrawn":
                 view = yield from self.deliver(view, record, closing=True)
         return (yield from self._finish(view)).turn()
@@ -148,10 +139,10 @@ class Thread:
 
         yield from self.store.acquire(f"Thread {self.id!r}")
         named = [each for each in (yield from self._remembered()) if name in (None, each.name)]
-        yield Wait(partial(self.store.change_all, [(each, forget) for each in named]))
+        yield blocking(self.store.change_all, [(each, forget) for each in named])
 
     def _remembered(self) -> Steps[list[CallRecord]]:
-        yield Wait(partial(self.store.read, sql.READ_REMEMBERED))
+        yield blocking(self.store.read, sql.READ_REMEMBERED)
         return self.store.matching(lambda record: any(q.is_remembered for q in record.questions))
 
     # Reading the thread, and taking it over
@@ -160,22 +151,22 @@ class Thread:
         agent, reads, config = self.agent, self._reads, thread_config(self.id)
         for each in (reads.spare, reads.latest, reads.paused, reads.sends):
             each.clear()
-        top = GraphState(
-            agent, (yield either(agent.get_state, agent.aget_state, config, subgraphs=True))
-        )
+        snapshot = yield either(agent.get_state, agent.aget_state, config, subgraphs=True)
+        top = GraphState(agent, snapshot)
         view = ThreadView(top, self.store, dict(reads.sends))
         if view.is_idle:  # or reading has applied its tasks' writes, and more may be stored
             reads.spare |= reads.latest
         keys = []
         for state, task in [(each, task) for each in top.walk() for task in each.open_tasks]:
             if task.state is None and len(task.interrupts) > 1:  # they arrive in any order
-                config = thread_config(self.id, checkpoint_ns=task_namespace(state.namespace, task))
+                inner = upstream.task_namespace(state.namespace, task)
+                config = thread_config(self.id, checkpoint_ns=inner)
                 saved = yield either(self._saver.get_tuple, self._saver.aget_tuple, config)
-                calls = (lone_call(send.arg) for send in (sends_in(saved) if saved else ()))
+                calls = (upstream.lone_call(send.arg) for send in upstream.sends_in(saved))
                 view.call_order.extend(call["id"] for call in calls if call)
             keys += view.unread_keys(task)
         if keys and with_records:  # all that a pause needs is live, unless something has gone wrong
-            yield Wait(partial(self.store.read, sql.READ_KEYS, keys))
+            yield blocking(self.store.read, sql.READ_KEYS, keys)
         return view
 
     def hold(self, *, force: bool = False) -> Steps[ThreadView]:
@@ -191,9 +182,9 @@ class Thread:
         locks: Any = (view.top.snapshot.metadata or {}).get(LOCKS_KEY, 0)
         if is_behind := locks >= row.locks:
             row.locks = locks + 1
-            yield Wait(partial(tell_of_lost_reviews, view))
+            yield blocking(tell_of_lost_reviews, view)
         if view.pauses or self.store.records:
-            yield Wait(partial(self._catch_up, view, force))
+            yield blocking(self._catch_up, view, force)
             yield from self._leave_behind(view, is_behind=is_behind)
         if row.intent == "rewind":
             with suppress(AgentConfigError, NotAllowedError):  # it had got that far, or is too late
@@ -241,7 +232,7 @@ class Thread:
 
         for record in self.store.matching(lambda record: record.version and record.is_live):
             if is_behind or view.has_left(record, self._delivered):
-                yield Wait(partial(self.store.change, record, leave))
+                yield blocking(self.store.change, record, leave)
 
     def mark(self) -> Steps[None]:
         """Before the thread is changed, so that a sweep finds it if this run fails."""
@@ -250,13 +241,13 @@ class Thread:
         if not self.has_more_to_do:
             was_put_off, row.due_at, row.tries = row.tries, row.updated_at, 0
             if was_put_off:
-                yield Wait(self.store.save_row)
+                yield blocking(self.store.save_row)
 
     def _intend(self, intent: str, target: str | None = None) -> Steps[None]:
         """From here on a crash cannot undo it: the thread's next holder goes on with it."""
         yield from self.mark()
         self.store.row.intent, self.store.row.intent_target = intent, target
-        yield Wait(self.store.save_row)
+        yield blocking(self.store.save_row)
 
     # Running it
 
@@ -275,13 +266,13 @@ class Thread:
         self, view: ThreadView, answers: Sequence[Answer], *, one_step: bool = False
     ) -> Steps[ThreadView]:
         matched = _match(view, answers)
-        changes = yield Wait(lambda: [(p.record, self._accepting(view, p, a)) for p, a in matched])
+        checks = ((pause.record, self._accepting(view, pause, given)) for pause, given in matched)
+        changes = yield blocking(list, checks)
         yield from self.mark()
         # From here on a crash cannot lose the answers, and no others can replace them.
-        yield Wait(partial(self.store.change_all, changes))
-        view = yield from self._run_graph(
-            view, deliver=[p.id for p, _ in matched], one_step=one_step
-        )
+        yield blocking(self.store.change_all, changes)
+        answered = [pause.id for pause, _ in matched]
+        view = yield from self._run_graph(view, deliver=answered, one_step=one_step)
         return view if one_step else (yield from self._finish(view))
 
     def _accepting(self, view: ThreadView, pause: Pause, answer: Answer) -> Change:
@@ -321,13 +312,13 @@ class Thread:
     ) -> Steps[ThreadView]:
         """Bring a detached question's ending to a thread that has nothing open."""
         self._delivered.add(record.detached.delivery_id if record.detached else None)
-        if takes_deliveries(self.agent):
+        if endings.takes_deliveries(self.agent):
             # Past the `after_model` hooks, which have seen and counted the call already.
-            update, node = {"messages": delivery_messages(record)}, model_turn_end(self.agent)
-            yield self._update(view.top, update, node, closing=closing)
+            update = {"messages": endings.delivery_messages(record)}
+            yield self._update(view.top, update, upstream.model_turn_end(self.agent), closing)
             view = yield from self.view()
             return (yield from (self.end(view) if closing else self.proceed(view)))
-        yield self._update(view.top, (yield from told_without_a_run(record, view)), START)
+        yield self._update(view.top, (yield from endings.told_without_a_run(record, view)), START)
         return (yield from self.end((yield from self.view())))
 
     def _finish(self, view: ThreadView) -> Steps[ThreadView]:
@@ -348,7 +339,7 @@ class Thread:
                 is_away = question.delivery_id not in view.delivery_ids
                 question.due_at = question.closed_at if is_away and changed.undelivered else None
             if changed != record:
-                yield Wait(partial(self.store.save, changed, record))  # a newer decision stays due
+                yield blocking(self.store.save, changed, record)  # a newer decision stays due
         row = self.store.row
         row.intent, row.intent_target, row.is_waiting = None, None, bool(view.unanswered)
         if not self.has_more_to_do:
@@ -376,19 +367,11 @@ class Thread:
             client_tools=self.client_tools,
         )
         # Our own questions find their answers in the ledger. LangGraph hands out the others'.
-        asked = (
-            q for pause in view.answered if pause.id in deliver for q in pause.record.questions
-        )
-        theirs = (
-            q
-            for q in asked
-            if q.is_positional and not q.asker and (q.votes or q.status == "answered")
-        )
-        answers = {question.interrupt_id: question.as_replayed() for question in theirs}
+        records = [pause.record for pause in view.answered if pause.id in deliver]
+        theirs = (q for each in records for q in each.questions if q.is_positional and not q.asker)
+        answers = {each.interrupt_id: each.as_replayed() for each in theirs if each.has_answer}
         options = {
-            "config": thread_config(
-                self.id, **{RUN_KEY: run}, **({CLOSING_KEY: True} if closing else {})
-            ),
+            "config": self._config(closing, **{RUN_KEY: run}),
             "context": self.context,
             "control": run.control,
             "durability": "sync",
@@ -403,7 +386,7 @@ class Thread:
             if not closing and not run.failure:
                 raise
         except AttributeError as error:
-            if not refuses_checkpoints(error):
+            if not upstream.refuses_checkpoints(error):
                 raise
             raise AgentConfigError(
                 "A graph with checkpointer=False ran inside this one, and LangGraph cannot do that "
@@ -415,7 +398,7 @@ class Thread:
             # A validator in code refused what its JSON Schema allowed: reopen the question.
             refused = (p for p in (yield from self.view()).answered if p.question.is_positional)
             reopen: Change = lambda record: record.questions[-1].reopen()  # noqa: E731
-            yield Wait(partial(self.store.change_all, [(p.record, reopen) for p in refused]))
+            yield blocking(self.store.change_all, [(p.record, reopen) for p in refused])
             raise InvalidAnswerError(
                 f"An answer was refused, and its question is still open: {explain(error)}"
             ) from None
@@ -441,11 +424,11 @@ class Thread:
             yield from self._intend("cancel", view.top.checkpoint_id)
         for record in (each for each in view.current_records if each.version):
             if not record.undelivered or record.undelivered.delivery_id in view.delivery_ids:
-                yield Wait(partial(self.store.change, record, CallRecord.cancel))
+                yield blocking(self.store.change, record, CallRecord.cancel)
         if view.open_calls:  # they pass through the middleware, which answers and audits them
             view = yield from self._run_graph(view, closing=True)
         view = yield from self._end_steps(view)
-        if results := cancelled_results(view.top):  # calls that no task stood for
+        if results := endings.cancelled_results(view.top):  # calls that no task stood for
             yield self._update(view.top, {"messages": results}, START)
             view = yield from self._end_steps((yield from self.view()))
         return view
@@ -456,11 +439,11 @@ class Thread:
         if view.delivery_ids and not view.is_closing:  # staff's decision is no turn of the user's
             view = yield from self.proceed(view)
         dropped = dropped_from(view, first)
-        yield Wait(partial(refuse_past_an_effect, view, dropped))
+        yield blocking(refuse_past_an_effect, view, dropped)
         yield from self._intend("rewind", first)
         turns = {message.id for message in dropped}
         for record in self.store.matching(lambda each: each.undelivered and each.turn in turns):
-            yield Wait(partial(self.store.change, record, CallRecord.abandon))
+            yield blocking(self.store.change, record, CallRecord.abandon)
         view = yield from self.close(view)
         yield from self._leave_behind(view)
         removals = [RemoveMessage(str(message.id)) for message in removed_from(view, first)]
@@ -469,27 +452,27 @@ class Thread:
 
     def _erase(self, view: ThreadView) -> Steps[None]:
         said = [m.id for m in view.top.messages if m.id and isinstance(m, HumanMessage)]
-        yield Wait(partial(self.store.receive, said))
-        yield Wait(self.store.save_row)  # which fails if the lock is lost
+        yield blocking(self.store.receive, said)
+        yield blocking(self.store.save_row)  # which fails if the lock is lost
         yield either(self.store.saver.delete_thread, self.store.saver.adelete_thread, self.id)
-        yield Wait(self.store.erase)
+        yield blocking(self.store.erase)
 
     def _end_steps(self, view: ThreadView) -> Steps[ThreadView]:
         saver = self._saver
         while state := next((each for each in view.top.walk() if each.snapshot.tasks), None):
             config = state.snapshot.config
-            for task_id, writes in last_writes(state).items():
+            for task_id, writes in endings.last_writes(state).items():
                 yield either(saver.put_writes, saver.aput_writes, config, writes, task_id)
             yield self._update(state, None, END)  # applies the writes of the finished tasks
             view = yield from self.view()
         return view
 
-    def _update(
-        self, state: GraphState, values: Any, as_node: str, *, closing: bool = True
-    ) -> Wait:
+    def _config(self, closing: bool, **extra: Any) -> RunnableConfig:
+        return thread_config(self.id, **extra, **({CLOSING_KEY: True} if closing else {}))
+
+    def _update(self, state: GraphState, values: Any, as_node: str, closing: bool = True) -> Wait:
         self._reads.spare.clear()
-        marks = {CLOSING_KEY: True} if closing else {}
-        config = thread_config(self.id, checkpoint_ns=state.namespace, **marks)
+        config = self._config(closing, checkpoint_ns=state.namespace)
         return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from langchain.agents.middleware import ToolCallRequest
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall
+from langchain_core.utils.pydantic import is_basemodel_subclass
 from langgraph.types import PregelTask, StateSnapshot
-from pydantic import BaseModel
 
 from agentkit._calls.answers import arguments_schema, decided_arguments
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters, check_json_arguments
@@ -77,6 +77,22 @@ def _parents(snapshot: StateSnapshot) -> Collection[str]:
     return (snapshot.metadata or {}).get("parents", {}).values()
 
 
+def approval_of(question: Question) -> PendingCall:
+    asked = question.asked
+    return PendingCall(
+        id=question.id,
+        kind="approval",
+        name=asked["name"],
+        args=deepcopy(asked["args"]),
+        tool_call_id=asked.get("tool_call_id"),
+        description=asked.get("description", ""),
+        allowed_decisions=question.allowed_decisions,
+        expires_at=question.expires_at,
+        reviewers=tuple(question.seats),
+        can_remember=bool(asked.get("remember")),
+    )
+
+
 @dataclass(frozen=True)
 class Pause:
     """A question that the thread shows. It has its answer if the run was then cut short."""
@@ -99,21 +115,9 @@ class Pause:
             return PendingCall(id=self.id, kind="interrupt", name=self.task.name, value=value)
         if question.kind == "client_tool":
             call_id, name, args = map(asked["client_tool_call"].get, ("id", "name", "args"))
-            return PendingCall(
-                id=self.id, kind="client_tool", name=name, args=args, tool_call_id=call_id
-            )
-        return PendingCall(
-            id=self.id,
-            kind="approval",
-            name=asked["name"],
-            args=deepcopy(asked["args"]),
-            tool_call_id=asked.get("tool_call_id"),
-            description=asked.get("description", ""),
-            allowed_decisions=question.allowed_decisions,
-            expires_at=question.expires_at,
-            reviewers=tuple(question.seats),
-            can_remember=bool(asked.get("remember")),
-        )
+            details = {"name": name, "args": args, "tool_call_id": call_id}
+            return PendingCall(id=self.id, kind="client_tool", **details)
+        return approval_of(question)
 
     @property
     def is_own_call(self) -> bool:
@@ -147,13 +151,9 @@ class ThreadView:
     @property
     def is_closing(self) -> bool:
         """Whether a crash or an error cut a cancellation short."""
-        row = self.store.row
-        is_meant = row.intent and (
-            row.intent != "cancel" or row.intent_target == self.top.checkpoint_id
-        )
-        return not self.is_idle and bool(
-            is_meant or CLOSING_KEY in (self.top.snapshot.metadata or {})
-        )
+        row, is_marked = self.store.row, CLOSING_KEY in (self.top.snapshot.metadata or {})
+        is_outdated = row.intent == "cancel" and row.intent_target != self.top.checkpoint_id
+        return not self.is_idle and bool(is_marked or (row.intent and not is_outdated))
 
     @cached_property
     def open_calls(self) -> dict[str, tuple[Origin, ToolCall, GraphState]]:
@@ -196,7 +196,7 @@ class ThreadView:
         for task in state.open_tasks:
             record = self.record_of(task)
             # The record has it even if `update_state` or a crash has left no interrupt.
-            if record and (question := record.open_question) and not question.delivery_id:
+            if record and (question := record.awaited):
                 pauses.append(Pause(question, record, state, task))
                 continue
             found = map(self.store.find_question, task.interrupts)
@@ -338,7 +338,5 @@ class DeployedRule:
 
 def _as_a_run_has_it(graph: Graph, context: Any) -> Any:
     schema: Any = graph.context_schema
-    is_a_class = isinstance(schema, type) and (
-        is_dataclass(schema) or issubclass(schema, BaseModel)
-    )
+    is_a_class = is_dataclass(schema) or is_basemodel_subclass(schema)
     return schema(**context) if is_a_class and isinstance(context, dict) else context

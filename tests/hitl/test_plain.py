@@ -53,6 +53,13 @@ class Titled(AgentState):
 class Second(ApprovalMiddleware): ...
 
 
+def raising(error):
+    def fail():
+        raise error
+
+    return fail
+
+
 class Till:
     """Deploys one agent after another on one thread. The model pays each amount that it is told."""
 
@@ -312,7 +319,7 @@ def test_a_call_that_was_cut_off_is_unknown_and_the_inbox_lists_it(then):
     till = Till()
     plain = till.deploy(AuditMiddleware(), ApprovalMiddleware("pay"))
     inbox, (call,) = Inbox(till.agent, roles={}.get), plain.send("5").pending
-    till.in_tool = lambda: (_ for _ in ()).throw(Crash)
+    till.in_tool = raising(Crash())
     with pytest.raises(Crash):
         plain.resume(call.approve())
     inbox.sweep() if then == "a sweep" else plain.resume(call.approve())
@@ -328,7 +335,7 @@ def test_a_call_that_was_cut_off_is_unknown_and_the_inbox_lists_it(then):
 def test_an_unknown_outcome_is_listed_though_nobody_was_asked(mode, through):
     till = Till(mode)
     plain = till.deploy(ApprovalMiddleware({"pay": {"when": lambda request: False}}))
-    till.in_tool = lambda: (_ for _ in ()).throw(OutcomeUnknownError())
+    till.in_tool = raising(OutcomeUnknownError())
     (till.chat if through == "chat" else plain).send("5")
     inbox = Inbox(till.agent, roles={"li": ["staff"]}.get)
     (call,) = inbox.unknown()

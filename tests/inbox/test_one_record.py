@@ -3,8 +3,10 @@
 import sqlite3
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -110,10 +112,11 @@ def restored(path):
 
 @on_sqlite
 @pytest.mark.parametrize("then", ["approve", "chat"])
-@pytest.mark.parametrize("seen", ["in the thread", "summarized", "in a sub-agent"])
+@pytest.mark.parametrize(
+    ("detach", "seen"),
+    [*product([False, True], ["in the thread", "summarized"]), (False, "in a sub-agent")],
+)
 def test_a_ledger_older_than_its_thread_pays_nothing_twice(shop, tmp_path, detach, then, seen):
-    if detach and seen == "in a sub-agent":
-        pytest.skip("a sub-agent's review cannot be detached")
     summary = SummarizationMiddleware(
         ScriptedModel(["摘要"], repeat=True), trigger=("messages", 4), keep=("messages", 1)
     )
@@ -126,11 +129,9 @@ def test_a_ledger_older_than_its_thread_pays_nothing_twice(shop, tmp_path, detac
 
     if then == "chat":
         shop.chat.send("在吗")
-    with (
-        pytest.raises(StaleAnswerError)
-        if not (detach and seen == "summarized" and then == "approve")
-        else closing(sqlite3.connect(":memory:"))
-    ):
+    # A detached review's own thread does not show it, so there the loss is found after the vote.
+    is_found_late = detach and seen == "summarized" and then == "approve"
+    with nullcontext() if is_found_late else pytest.raises(StaleAnswerError):
         shop.inbox.decide(call.approve(by="zhao"))
     shop.inbox.sweep()
     (review,) = shop.inbox.history()
@@ -192,12 +193,16 @@ def failing_after(writes, saver):
         if left[0] < 0:
             raise Crash
 
+    def counted(write, *args):
+        count()
+        return write(*args)
+
     def before_statement(connection, cursor, statement, *_):
         if statement.split()[0] in ("INSERT", "UPDATE", "DELETE"):
             count()
 
     for name in patched:
-        setattr(saver, name, lambda *args, write=getattr(saver, name): (count(), write(*args))[1])
+        setattr(saver, name, partial(counted, getattr(saver, name)))
     sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", before_statement)
     try:
         yield
@@ -260,12 +265,10 @@ def test_a_decision_and_a_pause_take_few_statements_and_files(shop, monkeypatch,
     answer = shop.deploy(detach=detach).ask(80).approve(by="li")
     with measured(monkeypatch) as (statements, files):
         assert shop.inbox.decide(answer).outcome == "ok"
-    print(len(statements), len(files), sorted(files))
     assert len(statements) <= 12
     assert len({file for file in files if "testing" not in file}) <= 25
 
     shop.deploy(reviewers=None)
     with measured(monkeypatch) as (statements, files):
         shop.chat.resume(shop.chat.send("退 80").pending[0].approve())
-    print(len(statements), len(files), sorted(files))
     assert len({file for file in files if "testing" not in file}) <= 25
