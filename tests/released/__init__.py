@@ -1,4 +1,4 @@
-"""What the first release (API 1, format 1) offered and stored. Every later version must pass.
+"""What the releases of formats 1 and 2 offered and stored. Every later version must pass.
 
-The files in data/ were written by that release. Never write them again to make a test pass.
+Each release wrote its own data files. Never write them again to make a test pass.
 """

@@ -21,7 +21,7 @@ def inbox_of(thread):
 
 def take_the_step(thread):
     name = "bring_under_the_inbox"
-    step = defined_in("upgrading.md", name, Conversation=Conversation)[name]
+    step = defined_in("../CHANGELOG.md", name, Conversation=Conversation)[name]
     for _ in range(2):  # it is safe to repeat
         step(thread.agent, thread.ledger, {thread.id: "li"})
 
