@@ -21,7 +21,8 @@ class Starts(SpanProcessor):
 
 
 @pytest.fixture
-def advised():
+def advised(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # the example's sink writes a file
     names = {}
     exec(examples_in(ROOT / "docs/stack.md")[0], names)
     return names
