@@ -1,19 +1,16 @@
 """See the order in which hooks run."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
     AgentState,
-    ExtendedModelResponse,
-    ModelCallResult,
     ModelRequest,
     Runtime,
     ToolCallRequest,
 )
-from langgraph.types import Command
 
 from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError
@@ -21,6 +18,7 @@ from .._messages import ToolResult, with_update
 from .._model_calls import WrapsModelCalls
 from .._state import OUTPUT_ONLY, latest
 from .._steps import Steps
+from ._model_turn import ModelSteps, with_state
 
 # LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
 # outermost tracer of a task collects the visits of the inner ones and writes them all.
@@ -77,25 +75,21 @@ class HookTraceMiddleware(WrapsModelCalls, WrapsToolCalls):
     def after_agent(self, state: Any, runtime: Runtime[Any]) -> dict[str, Any]:
         return _update([self._visit("after_agent", state)])
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
-        response, update = yield from self._around("wrap_model_call", request)
-        return ExtendedModelResponse(response, Command(update=update) if update else None)
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
+        return self._around("wrap_model_call", request, with_state)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        result, update = yield from self._around("wrap_tool_call", request)
-        return with_update(result, update) if update else result
+        return self._around("wrap_tool_call", request, with_update)
 
-    def _around(
-        self, hook: str, request: ModelRequest[Any] | ToolCallRequest
-    ) -> Steps[tuple[Any, dict[str, Any] | None]]:
+    def _around(self, hook: str, request: Any, add_update: Callable[..., Any]) -> Steps[Any]:
         task, outer = request.runtime.execution_info, _collecting.get()
         visits = [self._visit(hook, request.state)]
         if outer and outer[0] == task:
             outer[1].extend(visits)
-            return (yield request), None
+            return (yield request)
         token = _collecting.set((task, visits))
         try:
-            return (yield request), _update(visits)
+            return add_update((yield request), _update(visits))
         finally:
             _collecting.reset(token)
 

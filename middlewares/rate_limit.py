@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
+from langchain.agents.middleware import ModelRequest, ToolCallRequest
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
@@ -20,14 +20,12 @@ from .._model_calls import WrapsModelCalls, refuse_model_call
 from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
 from .._placement import Placement, Placements
 from .._steps import Steps, Wait, either, pass_on
-from .audit import AuditMiddleware
+from ._model_turn import ModelSteps
+from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
 
 _SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600
 _SHORTEST_DELAY = 0.01
 _REDIS: dict[str, Any] = {"socket_timeout": 10, "socket_connect_timeout": 10}
-_ON_THE_MODEL = Placement(
-    after=AuditMiddleware, because="it would miss the refused model calls", required=True
-)
 _ON_TOOLS = Placement(
     after=AuditMiddleware,
     because="calls that {self} answers are recorded late, and some only as unknown",
@@ -97,19 +95,17 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
     @cached_property
     def placement(self) -> Placements:
         """After the audit; for a limit on the model, that is required."""
-        return (_ON_THE_MODEL if self._counts_model else _ON_TOOLS,)
+        return (REFUSES_MODEL_CALLS if self._counts_model else _ON_TOOLS,)
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         if self._counts_model:
             return self._limited(request, partial(refuse_model_call, request))
         return pass_on(request)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         named = not self._tool_names or request.tool_call["name"] in self._tool_names
-        if self._counts_model or not named:
-            return pass_on(request)
         call = current_call()
-        if call.resumed or call.cached:
+        if self._counts_model or not named or call.resumed or call.cached:
             return pass_on(request)
         return self._limited(request, call.refuse)
 

@@ -5,8 +5,6 @@ from uuid import UUID
 
 from langchain.agents.middleware import (
     AgentState,
-    ExtendedModelResponse,
-    ModelCallResult,
     ModelFallbackMiddleware,
     ModelRequest,
     ModelRetryMiddleware,
@@ -15,7 +13,6 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, get_notification_metadata
 from langchain_core.outputs import LLMResult
 from langgraph.channels import UntrackedValue
-from langgraph.types import Command
 
 from .._errors import LimitExceededError
 from .._messages import DELIVERY_SOURCE
@@ -23,12 +20,17 @@ from .._model_calls import WrapsModelCalls, refuse_model_call, watching
 from .._options import is_count, require
 from .._placement import Placement, Placements
 from .._state import OUTPUT_ONLY, PRIVATE, latest
-from .._steps import Steps
 from .._text import to_json
-from .audit import AuditMiddleware
+from ._model_turn import ModelSteps, with_state
+from .audit import REFUSES_MODEL_CALLS
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
 _BYTES_PER_TOKEN = 3
+_REASONS = {
+    "per_thread": "Stopped: this thread has used {used:,} tokens, and its budget is {limit:,}.",
+    "per_run": "Stopped: this run has used {used:,} tokens, and its budget is {limit:,}.",
+    "model_calls_per_run": "Stopped: this run has reached its limit of {limit:,} model calls.",
+}
 
 
 class TokenBudgetState(AgentState[Any]):
@@ -61,9 +63,7 @@ class TokenBudgetMiddleware(WrapsModelCalls):
 
     state_schema = TokenBudgetState
     placement: Placements = (
-        Placement(
-            after=AuditMiddleware, because="it would miss the refused model calls", required=True
-        ),
+        REFUSES_MODEL_CALLS,
         Placement(
             before=(ModelRetryMiddleware, ModelFallbackMiddleware),
             because="it counts only the last try, and its errors are retried",
@@ -78,34 +78,27 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         model_calls_per_run: int | None = None,
         on_limit: Literal["end", "raise"] = "end",
     ) -> None:
-        given = {"thread": per_thread, "run": per_run}
-        self._budgets = {span: budget for span, budget in given.items() if budget is not None}
-        self._max_calls = model_calls_per_run
+        given = zip(_REASONS, (per_thread, per_run, model_calls_per_run), strict=True)
+        self._limits = {option: limit for option, limit in given if limit is not None}
         who = "TokenBudgetMiddleware"
-        for span, budget in self._budgets.items():
-            option = f"{who}'s per_{span}"
-            require(is_count(budget, least=1), option, "a whole number of tokens above zero")
-        if model_calls_per_run is None:
-            require(self._budgets, who, "given per_run, per_thread or both, or model_calls_per_run")
-        else:
-            option = f"{who}'s model_calls_per_run"
-            require(is_count(model_calls_per_run, least=1), option, "a whole number above zero")
+        require(self._limits, who, "given per_run, per_thread or both, or model_calls_per_run")
+        for option, limit in self._limits.items():
+            require(is_count(limit, least=1), f"{who}'s {option}", "a whole number above zero")
         require(on_limit in ("end", "raise"), f"{who}'s on_limit", "'end' or 'raise'")
         self._raises = on_limit == "raise"
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         state: Any = request.state
         said_id, is_answered = _latest_from_the_user(state["messages"])
         # A hook or an earlier node may have replied to a message that is new to the model.
         is_news = said_id not in (None, state.get("token_run_message_id"))
         is_new_run = not state.get("token_run_is_live") and (is_news or not is_answered)
-        used = {
-            "thread": state.get("thread_tokens", 0),
-            "run": 0 if is_new_run else state.get("run_tokens", 0),
-        }
+        thread = state.get("thread_tokens", 0)
+        run = 0 if is_new_run else state.get("run_tokens", 0)
         calls = 0 if is_new_run else state.get("token_run_model_calls", 0)
         meter = _Meter()
-        if reason := self._reason_to_stop(used, calls):
+        used = {"per_thread": thread, "per_run": run, "model_calls_per_run": calls}
+        if reason := self._reason_to_stop(used):
             if self._raises:
                 raise LimitExceededError(reason)
             response = refuse_model_call(request, reason)
@@ -113,21 +106,18 @@ class TokenBudgetMiddleware(WrapsModelCalls):
             with watching(meter):
                 response = yield request
             calls += 1
-        update: dict[str, Any] = {f"{span}_tokens": n + meter.tokens for span, n in used.items()}
+        update = {"thread_tokens": thread + meter.tokens, "run_tokens": run + meter.tokens}
         update["token_run_is_live"] = True
-        if self._max_calls:
+        if "model_calls_per_run" in self._limits:
             update["token_run_model_calls"] = calls
         if is_news:
             update["token_run_message_id"] = said_id
-        return ExtendedModelResponse(response, Command(update=update))
+        return with_state(response, update)
 
-    def _reason_to_stop(self, used: dict[str, int], calls: int) -> str | None:
-        for span, budget in self._budgets.items():
-            if used[span] >= budget:
-                spent = f"this {span} has used {used[span]:,} tokens"
-                return f"Stopped: {spent}, and its budget is {budget:,}."
-        if self._max_calls and calls >= self._max_calls:
-            return f"Stopped: this run has reached its limit of {self._max_calls:,} model calls."
+    def _reason_to_stop(self, used: dict[str, int]) -> str | None:
+        for option, limit in self._limits.items():
+            if used[option] >= limit:
+                return _REASONS[option].format(used=used[option], limit=limit)
         return None
 
 

@@ -19,9 +19,9 @@ from langgraph.errors import GraphInterrupt
 from .._calls.arguments import Arguments, Parameters
 from .._calls.call import Call
 from .._calls.gate import Gate, WrapsToolCalls
-from .._messages import ToolResult, message_in
+from .._messages import message_in
 from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
-from .._steps import Steps, Wait, pass_on
+from .._steps import Steps, Wait
 from .._text import plain
 from .client_tool import browser_tool
 
@@ -72,19 +72,14 @@ class ToolCacheMiddleware(WrapsToolCalls):
         self._ttl, self._scope = math.ceil(ttl), scope
         self._cache: BaseCache[Any] = InMemoryCache() if cache is None else cache
 
-    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        tool = request.tool
+    def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
+        tool, gate = request.tool, Gate.of(request)
         if tool is None or tool.name not in self._tool_names or browser_tool(request):
-            return pass_on(request)
-        gate = Gate.of(request)
-        if gate.call.is_over or gate.call.started_earlier:
-            return pass_on(request)
-        return self._cached(request, tool, gate)
-
-    def _cached(self, request: ToolCallRequest, tool: BaseTool, gate: Gate) -> Steps[Any]:
-        if (owner := (yield Wait(partial(self._owner, request)))) is None:
             return (yield request)
         call = gate.call
+        may_hit = not (call.is_over or call.started_earlier)
+        if not may_hit or (owner := (yield Wait(partial(self._owner, request)))) is None:
+            return (yield request)
         args = _arguments(call, request).shown
         key, paused = _key(tool, owner, args), (("agentkit_paused",), call.task.task_id)
         found = yield from _unless_broken(partial(self._cache.get, [key, paused]))

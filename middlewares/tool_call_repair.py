@@ -3,14 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
     AgentState,
-    ExtendedModelResponse,
-    ModelCallResult,
     ModelRequest,
     ModelResponse,
 )
@@ -24,7 +21,6 @@ from langchain_core.messages import (
     ToolMessage,
     get_notification_metadata,
 )
-from langgraph.types import Command
 
 from .._messages import (
     DELIVERY_SOURCE,
@@ -48,6 +44,7 @@ from .._placement import Placement, Placements
 from .._state import PRIVATE, latest
 from .._steps import Steps
 from .._text import shorten
+from ._model_turn import ModelSteps, with_state
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
 
@@ -87,7 +84,7 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
         require(is_count(max_retries, least=0), option, "a whole number, 0 or more")
         self._max_retries = max_retries
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         history = _paired([_with_every_call(message) for message in request.messages])
         state: Any = request.state
         known = set(state.get("refused_message_ids") or ())
@@ -107,8 +104,8 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
                 elif not (more := next(untried, set())):
                     raise  # the last error, which names what is still wrong: a tool, perhaps
             else:
-                update: Command[Any] = Command(update={"refused_message_ids": sorted(aside)})
-                return response if aside == known else ExtendedModelResponse(response, update)
+                update = {"refused_message_ids": sorted(aside)}
+                return response if aside == known else with_state(response, update)
 
     def _ask(
         self, request: ModelRequest[Any], messages: list[AnyMessage]
@@ -167,15 +164,15 @@ class _StreamedCalls(BaseCallbackHandler):
 
     def count_broken(self) -> int:
         calls = (self._chunks[0] + self._chunks[1:]).tool_call_chunks if self._chunks else ()
-        return sum(not _is_json(call["args"] or "{}") for call in calls)
+        return sum(_read_json(call["args"] or "{}") is None for call in calls)
 
 
-def _is_json(text: str) -> bool:
+def _read_json(text: str) -> Any:
+    """`None` unless the text is whole JSON."""
     try:
-        json.loads(text, strict=False)
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return None
 
 
 def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
@@ -205,10 +202,9 @@ def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
 
 def _is_a_call_as_text(reply: AIMessage, tool_names: Collection[str]) -> bool:
     """As small models do. It is never run: only the provider's own channel makes a call."""
-    text = _WRAPPING.sub("", reply.text.strip()).strip()
-    if reply.tool_calls or not text.startswith("{") or not _is_json(text):
+    said = _read_json(_WRAPPING.sub("", reply.text.strip()).strip())
+    if reply.tool_calls or not isinstance(said, dict):
         return False
-    said = json.loads(text, strict=False)
     has_arguments = said.keys() & {"arguments", "parameters"}
     return bool(has_arguments) and isinstance(said.get("name"), str) and said["name"] in tool_names
 
@@ -245,9 +241,7 @@ def _call_in(block: Any) -> ToolCall | None:
     call_id, args = map(block.get, _CALL_BLOCKS[block["type"]])
     if not call_id or not block.get("name"):
         return None
-    if isinstance(args, str):
-        with suppress(ValueError, RecursionError):
-            args = json.loads(args)
+    args = _read_json(args) if isinstance(args, str) else args
     args = args if isinstance(args, dict) else {}
     return ToolCall(name=block["name"], args=args, id=call_id, type="tool_call")
 

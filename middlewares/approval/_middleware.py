@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
+from langchain.agents.middleware import ModelRequest, ToolCallRequest
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langgraph.runtime import get_runtime
 from langgraph.types import Command
@@ -45,6 +45,7 @@ from ..._upstream import (
     replayed_answers,
     scheduled_at,
 )
+from .._model_turn import ModelSteps
 from ..client_tool import browser_tool
 from ._rules import DECISIONS, MAX_SEATS, ApprovalRule, ApprovalTarget, are_seats, read_rules
 
@@ -79,7 +80,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     def state_schema(self) -> type[Any]:  # type: ignore[override]
         return marking(self)
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         try:
             return with_call_ids((yield request))
         except Exception as error:
@@ -132,7 +133,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         if call.is_over:
             return call.close("cancelled", CANCELLED_UNRUN)
         seats = _seats_for(rule, judged)
-        if _has_staffs_approval(earlier, seats, arguments.shown):
+        votes = _staffs_votes(earlier, arguments.shown)
+        if votes and not empty_seats(seats, votes):
             return None
         if rule.get("remember") and (yield Wait(partial(self._recall, call, question))):
             return None
@@ -141,7 +143,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         question.asked["ledger"] = yield Wait(lambda: call.store and call.store.ledger_id())
         if seats:
             run = _require_an_inbox(call, request, detach=rule.get("detach", False))
-            _address_to_staff(question, seats, call, request, earlier)
+            _address_to_staff(question, seats, votes, request)
             if rule.get("detach"):
                 return call.sent_for_review((yield Wait(partial(_detach, question, call, run))))
         yield from call.ask(question)
@@ -179,10 +181,9 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         if call.run is None:  # where a crash may lose the reply, and so repeat the call
             return False
         call.run.store.read(sql.READ_REMEMBERED)
-        for record in call.run.store.matching(lambda record: record.name == question.asked["name"]):
-            for earlier in (
-                q for q in record.questions if q.is_remembered and q.asker == self.name
-            ):
+        records = call.run.store.matching(lambda record: record.name == question.asked["name"])
+        for earlier in (each for record in records for each in record.questions):
+            if earlier.is_remembered and earlier.asker == self.name:
                 question.votes = [earlier.votes[-1] | {"remembered": True}]
                 question.close("approved")
                 call.record.questions.append(question)
@@ -197,7 +198,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         if call.attempted_earlier or not (seats := seats_today(self, final, if_asked=True)):
             return None
         shown = call.arguments.shown if call.arguments else {}
-        if _has_staffs_approval(self._decision_on(call), seats, shown):
+        if not empty_seats(seats, _staffs_votes(self._decision_on(call), shown)):
             return None
         return call.refuse("denied", NOT_AS_REVIEWED)
 
@@ -259,10 +260,9 @@ def _seats_for(rule: ApprovalRule, request: ToolCallRequest) -> list[str]:
     return [str.__str__(role) for role in seats]
 
 
-def _has_staffs_approval(decision: Question | None, seats: list[str], args: Any) -> bool:
-    """Whether people who fill these seats have approved exactly these arguments."""
-    is_staffs = decision and decision.seats and decision.args == args
-    return bool(decision and is_staffs and not empty_seats(seats, decision.votes))
+def _staffs_votes(decision: Question | None, args: Any) -> list[dict[str, Any]]:
+    """The approvals that staff have given to exactly these arguments."""
+    return standing(decision.votes) if decision and decision.seats and decision.args == args else []
 
 
 def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> Run:
@@ -285,22 +285,14 @@ def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> 
 
 
 def _address_to_staff(
-    question: Question,
-    seats: list[str],
-    call: Call,
-    request: ToolCallRequest,
-    earlier: Question | None,
+    question: Question, seats: list[str], votes: list[dict[str, Any]], request: ToolCallRequest
 ) -> None:
-    """Approvals of the same arguments carry over from an earlier review."""
-    votes = (
-        standing(earlier.votes)
-        if earlier and earlier.seats and earlier.args == question.args
-        else []
-    )
+    """The `votes` for the same arguments carry over from an earlier review."""
+    key = Gate.of(request).call.record.key
     question.kind, question.seats = "review", seats
     question.votes = [vote | {"carried": True} for vote in votes]
     is_listed = any(tool.name == request.tool_call["name"] for tool in request.runtime.tools)
-    question.asked |= {"reviewers": seats, "attempt_key": call.record.key, "is_listed": is_listed}
+    question.asked |= {"reviewers": seats, "attempt_key": key, "is_listed": is_listed}
 
 
 def _detach(question: Question, call: Call, run: Run) -> CallRecord:
@@ -361,9 +353,8 @@ def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
     parameters, args = _parameters_of(request), request.tool_call["args"]
     last = next((q for q in reversed(call.decisions) if q.asker or q.edit is not None), None)
     if last and not last.asker and (call.approval or args == last.asked["args"]):
-        return (
-            yield from arguments_for(call, last, parameters)
-        )  # LangChain's layer is yet to come
+        # LangChain's layer is yet to come.
+        return (yield from arguments_for(call, last, parameters))
     if call.approval and call.approval.id not in call.honoured:  # its layer is further in, or gone
         return (yield from final_arguments(call, call.approval, parameters))
     if not call.arguments or args not in (call.arguments.given, call.arguments.shown):

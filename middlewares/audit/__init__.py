@@ -1,11 +1,12 @@
 """An audit trail in declared state."""
 
 from ._entries import append_entries, append_writes, bound_of
-from ._middleware import AuditMiddleware, AuditState, entries_outside_a_run
+from ._middleware import REFUSES_MODEL_CALLS, AuditMiddleware, AuditState, entries_outside_a_run
 from ._sink import JsonLinesSink
 from ._table import audit_table
 
 __all__ = [
+    "REFUSES_MODEL_CALLS",
     "AuditMiddleware",
     "AuditState",
     "JsonLinesSink",

@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import reduce
 from itertools import chain
 from typing import Any, TypeAlias, TypedDict
 from uuid import UUID, uuid4
@@ -146,11 +147,10 @@ class ModelCalls(BaseCallbackHandler):
         if isinstance(error, LimitExceededError):
             self.note_refusal(str(error))
         elif error is not self._last_error:
-            self._note(self._step, None, error=error)
+            self._note_error(self._step, None, error)
 
     def note_refusal(self, reason: str) -> None:
-        self._note(Stopwatch(), None)
-        self.entries[-1].update(status="refused", error=reason)
+        self._note(Stopwatch(), None, "refused", error=reason)
 
     def on_chat_model_start(
         self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **kwargs: Any
@@ -161,30 +161,19 @@ class ModelCalls(BaseCallbackHandler):
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if running := self._running.pop(run_id, None):
             reply = getattr(response.generations[0][0], "message", None)
-            self._note(*running, usage=getattr(reply, "usage_metadata", None))
+            self._note(*running, "ok", usage=plain(getattr(reply, "usage_metadata", None)))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         if running := self._running.pop(run_id, None):
-            self._last_error = error
-            self._note(*running, error=error)
+            self._note_error(*running, error)
 
-    def _note(
-        self,
-        stopwatch: Stopwatch,
-        name: str | None,
-        usage: Any = None,
-        error: BaseException | None = None,
-    ) -> None:
-        entry = stopwatch.entry(
-            str(uuid4()),
-            "model",
-            "error" if error else "ok",
-            name=name,
-            usage=plain(usage),
-            tool_call_ids=[],
-            error=self._mask.text(describe(error)) if error else None,
-        )
-        self.entries.append(entry)
+    def _note_error(self, stopwatch: Stopwatch, name: str | None, error: BaseException) -> None:
+        self._last_error = error
+        self._note(stopwatch, name, "error", error=self._mask.text(describe(error)))
+
+    def _note(self, stopwatch: Stopwatch, name: str | None, status: str, **ending: Any) -> None:
+        details = {"name": name, "usage": None, "tool_call_ids": [], "error": None, **ending}
+        self.entries.append(stopwatch.entry(str(uuid4()), "model", status, **details))
 
 
 def append_entries(trail: list[Entry], new: list[Entry]) -> list[Entry]:
@@ -209,9 +198,7 @@ def append_writes(trail: list[Entry], writes: Sequence[list[Entry]]) -> list[Ent
     """`append_entries` for each write in turn. Those that drop nothing can go in as one."""
     if not any(map(bound_of, writes)):
         return append_entries(trail, list(chain.from_iterable(writes)))
-    for write in writes:
-        trail = append_entries(trail, write)
-    return trail
+    return reduce(append_entries, writes, trail)
 
 
 def bound_of(entries: Sequence[Entry]) -> int | None:

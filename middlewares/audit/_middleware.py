@@ -1,10 +1,9 @@
 """An audit trail in declared state."""
 
-import asyncio
 import logging
 import operator
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from functools import partial, wraps
 from types import new_class
@@ -14,13 +13,11 @@ from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import (
     AgentMiddleware,
     AgentState,
-    ExtendedModelResponse,
-    ModelCallResult,
     ModelRequest,
     Runtime,
     ToolCallRequest,
 )
-from langchain_core.messages import AnyMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
@@ -32,7 +29,6 @@ from ..._messages import (
     ToolResult,
     latest_calls,
     message_in,
-    pair_calls,
     with_call_ids,
     with_update,
 )
@@ -40,9 +36,10 @@ from ..._model_calls import WrapsModelCalls, refusal_in, watching
 from ..._options import is_count, is_plain_function, require
 from ..._placement import Placement, Placements
 from ..._state import OUTPUT_ONLY, PRIVATE
-from ..._steps import Steps, Wait, arun, run
+from ..._steps import Steps, Wait, arun, either, run
 from ..._text import plain
 from ..._upstream import add_hooks, is_a_decision, marking
+from .._model_turn import ModelSteps, with_state
 from ..approval import ApprovalMiddleware
 from ..tool_policy import ToolPolicyMiddleware
 from ._entries import (
@@ -92,11 +89,10 @@ class AuditState(AgentState[Any]):
     audit: NotRequired[Annotated[list[Entry], OUTPUT_ONLY, append_entries]]
 
 
-class _TrackingState(AuditState):
+class _WorkingState(AuditState):
+    """What `track` and `keep` need besides the trail."""
+
     audit_tracked: NotRequired[Annotated[dict[str, Any], PRIVATE, operator.or_]]
-
-
-class _KeepingState(AuditState):
     audit_round: NotRequired[Annotated[dict[str, Any], PRIVATE, merge_rounds]]
 
 
@@ -143,15 +139,15 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         is_a_bound = keep is None or is_count(keep, least=1)
         require(is_a_bound, "AuditMiddleware's keep", "a number of entries, 1 or more")
         self._track, self._mask, self._sink, self._keep = tuple(track), Mask(mask), sink, keep
-        if keep:
-            self.state_schema = _extended(self.state_schema, _KeepingState)
+        if track or keep:
+            own = self.state_schema  # a subclass may have declared keys of its own
+            self.state_schema = new_class(own.__name__, (_WorkingState, own))
         if track:
-            self.state_schema = _extended(self.state_schema, _TrackingState)
             add_hooks(self, _checking_at_the_end(type(self)))
         if sink or mask or keep:
             self.state_schema = marking(self, self.state_schema)
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         calls = ModelCalls(self._mask)
         try:
             with watching(calls):
@@ -164,16 +160,15 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if refusal := refusal_in(response):
             calls.note_refusal(refusal)
         if calls.entries:
-            open_calls = (call for call, result in latest_calls(response.result) if not result)
-            calls.entries[-1]["tool_call_ids"] = [call["id"] for call in open_calls]
+            calls.entries[-1]["tool_call_ids"] = _open_call_ids(response.result)
         update = self._catch_up(request.state, request.runtime)
         update["audit"] += calls.entries
         yield from self._record(update, request.state)
-        return ExtendedModelResponse(response, Command(update=update))
+        return with_state(response, update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate, stopwatch = Gate.of(request), Stopwatch()
-        call = gate.call
+        call, call_id = gate.call, request.tool_call["id"]
         entry = partial(self._entry, call, stopwatch)
 
         try:
@@ -184,7 +179,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             raise
         # Parallel calls all see the same state, so one of them reports its changes.
         update: dict[str, Any] = {"audit": []}
-        if self._track and _is_first_open_call(request):
+        if self._track and _open_call_ids(request.state["messages"])[:1] == [call_id]:
             update = self._changes(request.state, call.task.checkpoint_id)
         update["audit"].append(entry(message_in(result, call.proposed["id"])))
         yield from self._record(update, request.state)
@@ -197,10 +192,13 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         details = tool_details(call.proposed, call.outcome(), ending, self._mask)
         return stopwatch.entry(call.origin.place, "tool", **details)
 
-    def _after_agent(self, state: Any, runtime: Runtime[Any]) -> Steps[dict[str, Any] | None]:
+    def _after_agent(self, own_hook: Wait, state: Any, runtime: Runtime[Any]) -> Steps[Any]:
+        own = yield own_hook
         update = self._catch_up(state, runtime)
         yield from self._record(update, state)
-        return update if update["audit"] else None
+        if not update["audit"]:
+            return own
+        return with_update(own if isinstance(own, Command) else Command(update=own), update)
 
     def _catch_up(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> dict[str, Any]:
         checkpoint_id = runtime.execution_info.checkpoint_id if runtime.execution_info else ""
@@ -236,8 +234,10 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         made = [*reply["tool_call_ids"], *(conversation.delivery_ids if conversation else ())]
         if not made:
             return []
+        # Look past the replies that a hook has added since, as a call limit does.
+        messages = [m for m in state["messages"] if not isinstance(m, AIMessage) or m.tool_calls]
         entries = []
-        for position, (call, result) in enumerate(_last_calls(state["messages"])):
+        for position, (call, result) in enumerate(latest_calls(messages)):
             # Only what the model is known to have asked for: history can be made up.
             if result is None or call["id"] not in made:
                 continue
@@ -272,6 +272,12 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
                 logger.exception("The audit sink failed on entry %s.", entry["id"])
 
 
+# The place of a guard that answers in the model's stead.
+REFUSES_MODEL_CALLS = Placement(
+    after=AuditMiddleware, because="it would miss the refused model calls", required=True
+)
+
+
 def entries_outside_a_run(
     layer: AuditMiddleware | None, call: Call, result: ToolMessage, state: Mapping[str, Any]
 ) -> Steps[list[Entry]]:
@@ -282,24 +288,12 @@ def entries_outside_a_run(
     return update["audit"]
 
 
-def _last_calls(messages: list[AnyMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:
-    """Looks past the replies that a hook has added since, as a call limit does."""
-    for position in reversed(range(len(messages))):
-        if calls := getattr(messages[position], "tool_calls", None):
-            after = messages[position + 1 :]
-            return pair_calls(calls, [m for m in after if isinstance(m, ToolMessage)])
-    return []
-
-
 def _is_pause(error: Exception) -> bool:
     return isinstance(error, GraphBubbleUp) or is_invalid_resume(error)
 
 
-def _is_first_open_call(request: ToolCallRequest) -> bool:
-    open_ids = [
-        call["id"] for call, result in latest_calls(request.state["messages"]) if not result
-    ]
-    return open_ids[:1] == [request.tool_call["id"]]
+def _open_call_ids(messages: Sequence[BaseMessage]) -> list[str | None]:
+    return [call["id"] for call, result in latest_calls(messages) if not result]
 
 
 def _outcome_of_stranger(result: Any) -> dict[str, Any]:
@@ -312,34 +306,19 @@ def _outcome_of_stranger(result: Any) -> dict[str, Any]:
     return {"status": "unknown"}
 
 
-def _extended(schema: type[Any], extra: type[Any]) -> type[Any]:
-    """A subclass may have declared keys of its own."""
-    if schema is AuditState:
-        return extra
-    return new_class(schema.__name__, (extra, schema))
-
-
 def _checking_at_the_end(base: type[AuditMiddleware]) -> dict[str, Any]:
     """An `after_agent`, which only tracking needs. It runs a subclass's own first."""
     has_twin = base.aafter_agent is not AgentMiddleware.aafter_agent
 
     @wraps(base.after_agent)
     def after_agent(self: AuditMiddleware, state: Any, runtime: Runtime[Any], **more: Any) -> Any:
-        own = base.after_agent(self, state, runtime, **more)
-        return _both(own, run(self._after_agent(state, runtime)))
+        own_hook = Wait(partial(base.after_agent, self, state, runtime, **more))
+        return run(self._after_agent(own_hook, state, runtime))
 
     @wraps(base.aafter_agent if has_twin else base.after_agent)
     async def twin(self: AuditMiddleware, state: Any, runtime: Runtime[Any], **more: Any) -> Any:
-        if has_twin:
-            own = await base.aafter_agent(self, state, runtime, **more)
-        else:
-            own = await asyncio.to_thread(base.after_agent, self, state, runtime, **more)
-        return _both(own, await arun(self._after_agent(state, runtime)))
+        hooks = either(base.after_agent, base.aafter_agent, self, state, runtime, **more)
+        own_hook = hooks if has_twin else Wait(hooks.blocking)
+        return await arun(self._after_agent(own_hook, state, runtime))
 
     return {"after_agent": after_agent, "aafter_agent": twin}
-
-
-def _both(own: Any, update: dict[str, Any] | None) -> Any:
-    if not own or not update:
-        return own or update
-    return with_update(own if isinstance(own, Command) else Command(update=own), update)

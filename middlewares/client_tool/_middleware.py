@@ -7,8 +7,6 @@ from typing import Annotated, Any, NotRequired, Self
 
 from langchain.agents.middleware import (
     AgentState,
-    ExtendedModelResponse,
-    ModelCallResult,
     ModelRequest,
     ToolCallRequest,
 )
@@ -16,7 +14,6 @@ from langchain.agents.structured_output import AutoStrategy, ToolStrategy
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.channels import LastValue
-from langgraph.types import Command
 
 from ..._calls.call import Call, current_run
 from ..._calls.gate import Gate, WrapsToolCalls
@@ -26,6 +23,7 @@ from ..._messages import ToolResult, error_message, with_call_ids
 from ..._model_calls import WrapsModelCalls, permitted, tool_name
 from ..._steps import Steps, Wait, arun, pass_on, run
 from ..._upstream import Graph, backend_tools
+from .._model_turn import ModelSteps, with_state
 from ._definitions import Definition, name_clash, read_definitions
 from ._refusals import offering
 
@@ -50,12 +48,10 @@ class ClientToolsChannel(LastValue[Any]):
     backend_names: Collection[str] = ()
 
     def copy(self) -> Self:
-        return self._share(super().copy())
+        return self.from_checkpoint(self.checkpoint())
 
     def from_checkpoint(self, checkpoint: Any) -> Self:
-        return self._share(super().from_checkpoint(checkpoint))
-
-    def _share(self, other: Self) -> Self:
+        other = super().from_checkpoint(checkpoint)
         other.backend_names = self.backend_names
         return other
 
@@ -93,19 +89,15 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     state_schema = ClientToolState
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         declared, conversation = request.state.get("client_tools"), current_run()
-        update: Command[Any] | None = None
-        if (
-            declared is not None
-            and conversation
-            and conversation.client_tools not in (None, declared)
-        ):
-            declared = conversation.client_tools
-            update = Command(update={"client_tools": declared})
+        replacement = conversation.client_tools if conversation else None
+        update = {}
+        if declared is not None and replacement not in (None, declared):
+            declared = update["client_tools"] = replacement
         offered = yield from permitted(_offered(declared, request) if declared is not None else [])
         response = yield from offering(request, offered) if offered else pass_on(request)
-        return ExtendedModelResponse(with_call_ids(response), update)
+        return with_state(with_call_ids(response), update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate = Gate.of(request)

@@ -11,23 +11,21 @@ from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
 
 from langchain.agents.middleware import (
     AgentState,
-    ExtendedModelResponse,
     LLMToolSelectorMiddleware,
-    ModelCallResult,
     ModelRequest,
     ModelResponse,
     PIIMatch,
 )
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
-from langgraph.types import Command
 from pydantic import BaseModel
 
 from ..._model_calls import WrapsModelCalls, is_signed_thought
 from ..._options import is_plain_function, require
 from ..._placement import Placement, Placements
 from ..._state import PRIVATE, latest
-from ..._steps import Steps, Wait
+from ..._steps import Wait
 from ..._upstream import is_dynamic_prompt
+from .._model_turn import ModelSteps, with_state
 from ._detection import Span, detect_pii
 
 __all__ = ["PIIRedactionMiddleware", "detect_pii"]
@@ -85,14 +83,13 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         require(is_plain_function(detector, takes=1), option, "a function like detect_pii")
         self._detector = detector
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         # Unsalted, a placeholder could be matched against a list of all phone numbers.
         stored = request.state.get("pii_salt")
         salt = str(stored or secrets.token_hex(16))
         placeholders = _Placeholders(salt, self._detector)
         response = yield (yield Wait(partial(_redacted, request, placeholders)))
-        update: Command[Any] | None = None if stored else Command(update={"pii_salt": salt})
-        return ExtendedModelResponse(_restored(response, placeholders), update)
+        return with_state(_restored(response, placeholders), {} if stored else {"pii_salt": salt})
 
 
 def _redacted(request: ModelRequest[Any], placeholders: "_Placeholders") -> ModelRequest[Any]:
@@ -295,8 +292,6 @@ def _rewrite_data(value: Any, rewrite: Rewrite) -> Any:
         return value.model_copy(update={k: _rewrite_data(v, rewrite) for k, v in value})
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(
-                value, field.name, _rewrite_data(getattr(value, field.name), rewrite)
-            )
+        for name in (field.name for field in dataclasses.fields(value)):
+            object.__setattr__(value, name, _rewrite_data(getattr(value, name), rewrite))
     return value
