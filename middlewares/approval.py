@@ -1,18 +1,22 @@
 """Human approval of tool calls."""
 
 import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias, TypedDict, cast, get_args
 
 from langchain.agents.middleware import ModelRequest, ToolCallRequest
+from langchain.agents.middleware.human_in_the_loop import DecisionType
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
+from langchain_core.tools import BaseTool
 from langgraph.runtime import get_runtime
 from langgraph.types import Command
 
-from ..._calls.arguments import Arguments, InvalidArguments, Parameters
-from ..._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
-from ..._calls.gate import (
+from .._calls.arguments import Arguments, InvalidArguments, Parameters
+from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
+from .._calls.gate import (
     NOT_AS_REVIEWED,
     Gate,
     WrapsToolCalls,
@@ -20,9 +24,9 @@ from ..._calls.gate import (
     final_arguments,
     take_stored_decision,
 )
-from ..._errors import HookMistakeError
-from ..._ledger import Ledger, sql
-from ..._ledger.record import (
+from .._errors import AgentConfigError, HookMistakeError
+from .._ledger import Ledger, sql
+from .._ledger.record import (
     DECISION_KEY,
     CallRecord,
     Question,
@@ -31,12 +35,12 @@ from ..._ledger.record import (
     move_clock,
     standing,
 )
-from ..._messages import DELIVERY_SOURCE, EDIT_KEY, ToolResult, with_call_ids
-from ..._model_calls import WrapsModelCalls, is_about_signatures
-from ..._options import require
-from ..._steps import Steps, Wait
-from ..._text import plain, to_json
-from ..._upstream import (
+from .._messages import DELIVERY_SOURCE, EDIT_KEY, ToolResult, with_call_ids
+from .._model_calls import WrapsModelCalls, is_about_signatures
+from .._options import is_plain_function, require
+from .._steps import Steps, Wait
+from .._text import plain, to_json
+from .._upstream import (
     EDIT_NOTICE,
     default_description,
     graph_namespace,
@@ -45,11 +49,108 @@ from ..._upstream import (
     replayed_answers,
     scheduled_at,
 )
-from .._model_turn import ModelSteps
-from ..client_tool import browser_tool
-from ._rules import DECISIONS, MAX_SEATS, ApprovalRule, ApprovalTarget, are_seats, read_rules
+from ._model_turn import ModelSteps
+from .client_tool import browser_tool
 
 logger = logging.getLogger("agentkit")
+
+MAX_SEATS = 20
+
+DECISIONS: tuple[DecisionType, ...] = get_args(DecisionType)
+
+
+class ApprovalRule(TypedDict, total=False):
+    """How `ApprovalMiddleware` treats one tool. Every key is optional.
+
+    Attributes:
+        allowed_decisions: Any of `approve`, `edit`, `reject` and `respond`. Default: all.
+        description: Text for the reviewer, or a function `(tool_call, state, runtime)` for it.
+        when: Ask only if this returns true, or raises. It sees the values that the tool will get.
+        expires_after: A deadline, counted from when the model proposed the call.
+        safe_to_repeat: The tool may run again after a crash, a retry or a pause of its own.
+        reviewers: Roles, or a function of the request that returns them. Each is a seat, which a
+            different person must fill through `Inbox`.
+        detach: With `reviewers`, the conversation goes on while the review waits.
+        remember: Allows `approve(remember=True)`, after which this thread is not asked again.
+    """
+
+    allowed_decisions: Sequence[DecisionType]
+    description: str | Callable[..., str]
+    when: Callable[[ToolCallRequest], bool]
+    expires_after: timedelta
+    safe_to_repeat: bool
+    reviewers: Sequence[str] | Callable[[ToolCallRequest], Sequence[str]]
+    detach: bool
+    remember: bool
+
+
+ApprovalTarget: TypeAlias = str | BaseTool | Mapping[str, ApprovalRule | bool]
+
+
+_OPTIONS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "allowed_decisions": (
+        lambda v: isinstance(v, list | tuple) and v and all(d in DECISIONS for d in v),
+        f"a non-empty list drawn from {list(DECISIONS)}",
+    ),
+    "description": (lambda v: isinstance(v, str) or is_plain_function(v), "text or a function"),
+    "when": (is_plain_function, "a function of the tool call request, not an async one"),
+    "expires_after": (
+        lambda v: isinstance(v, timedelta) and v > timedelta(0),
+        "a positive timedelta, such as timedelta(minutes=10)",
+    ),
+    "reviewers": (
+        lambda v: _are_seats(v) or is_plain_function(v, takes=1),
+        f"a list of 1 to {MAX_SEATS} roles such as ['staff'], or a plain function that returns one",
+    ),
+    **dict.fromkeys(
+        ("safe_to_repeat", "detach", "remember"), (lambda v: isinstance(v, bool), "True or False")
+    ),
+}
+
+
+def _are_seats(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) and 0 < len(value) <= MAX_SEATS
+    return is_list and all(isinstance(role, str) and role for role in value)
+
+
+def _read_rules(targets: Iterable[ApprovalTarget]) -> dict[str, ApprovalRule]:
+    given: dict[str, ApprovalRule | bool] = {}
+    for target in targets:
+        name = target.name if isinstance(target, BaseTool) else target
+        named = {name: True} if isinstance(name, str) else name
+        if not isinstance(named, Mapping) or not all(isinstance(key, str) for key in named):
+            raise AgentConfigError(
+                f"ApprovalMiddleware takes tool names, tools or a dict of rules by name, not "
+                f"{target!r}. For a list of names write ApprovalMiddleware(*names)."
+            )
+        if twice := sorted(given.keys() & named.keys()):
+            raise AgentConfigError(f"ApprovalMiddleware has two rules for {twice[0]!r}. Keep one.")
+        given.update(named)
+    if not given:
+        raise AgentConfigError(
+            "ApprovalMiddleware() would guard nothing. Name the tools that need approval, as in "
+            "ApprovalMiddleware('send_email')."
+        )
+    return {name: _checked(name, rule) for name, rule in given.items() if rule is not False}
+
+
+def _checked(name: str, rule: object) -> ApprovalRule:
+    if rule is True:
+        return {}
+    culprit = f"The approval rule for {name!r}"
+    if not isinstance(rule, Mapping):
+        raise AgentConfigError(f"{culprit} must be True, False or a dict of {list(_OPTIONS)}.")
+    for option, value in rule.items():
+        if option not in _OPTIONS:
+            raise AgentConfigError(f"{culprit} has no option {option!r}. Use {list(_OPTIONS)}.")
+        is_valid, expected = _OPTIONS[option]
+        if not is_valid(value):
+            raise AgentConfigError(f"{culprit} has {option}={value!r}. It must be {expected}.")
+    if rule.get("detach") and "reviewers" not in rule:
+        raise AgentConfigError(f"{culprit} has `detach`, which needs `reviewers`. Add them.")
+    if rule.get("remember") and "reviewers" in rule:
+        raise AgentConfigError(f"{culprit} has both `remember` and `reviewers`. Keep one.")
+    return cast("ApprovalRule", dict(rule))
 
 
 class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
@@ -74,7 +175,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
         require(isinstance(ledger, Ledger | None), "ledger", 'a Ledger("sqlite:///ledger.db")')
-        self._rules, self._ledger = read_rules(tool_names), ledger
+        self._rules, self._ledger = _read_rules(tool_names), ledger
 
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
@@ -123,7 +224,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             text = f"Error: Invalid arguments for {name}: {error}"
             return call.for_the_model(call.close("error", text))
         judged = _with_args(request, arguments.for_rules())
-        if not applies(rule, judged):
+        if not _applies(rule, judged):
             return None
         question = self._question(rule, call, request, arguments)
         if not earlier and _take_older_answer(call, question):
@@ -225,7 +326,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         return _with_edit_notice(result, call, args) if is_edited else result
 
 
-def applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
+def _applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
     try:
         return "when" not in rule or rule["when"](request)
     except Exception as error:  # a condition that cannot tell must not let the call through
@@ -239,7 +340,7 @@ def seats_today(
 ) -> list[str]:
     """The seats that a layer's rule gives a call. With `if_asked`, none unless `when` holds."""
     rule = layer._rules.get(request.tool_call["name"], {})
-    is_needed = "reviewers" in rule and (not if_asked or applies(rule, request))
+    is_needed = "reviewers" in rule and (not if_asked or _applies(rule, request))
     return _seats_for(rule, request) if is_needed else []
 
 
@@ -252,7 +353,7 @@ def _seats_for(rule: ApprovalRule, request: ToolCallRequest) -> list[str]:
         seats = seats(request) if callable(seats) else seats
     except Exception as error:
         raise HookMistakeError(f"{culprit} raised {type(error).__name__}. Nothing ran.") from error
-    if not are_seats(seats):
+    if not _are_seats(seats):
         raise HookMistakeError(
             f"{culprit} must return a list of 1 to {MAX_SEATS} roles. Nothing ran. To let a call "
             "through with no review, use `when`."
