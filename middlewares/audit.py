@@ -292,17 +292,6 @@ _ANSWER_TOOL_CALLS = (
     built_ins.ToolSearchMiddleware,
 )
 
-_PLACEMENT = (
-    Placement(
-        before=_ANSWER_TOOL_CALLS,
-        because="calls that {other} answers are recorded late, and some only as unknown",
-    ),
-    Placement(
-        before=(built_ins.ModelRetryMiddleware, built_ins.ModelFallbackMiddleware),
-        because="failed model calls reach its sink but not its trail",
-    ),
-)
-
 
 class AuditState(AgentState[Any]):
     """Agent state with the `audit` trail, which input cannot write."""
@@ -336,7 +325,16 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
     """
 
     state_schema: type[Any] = AuditState
-    placement: Placements = _PLACEMENT
+    placement: Placements = (
+        Placement(
+            before=_ANSWER_TOOL_CALLS,
+            because="calls that {other} answers are recorded late, and some only as unknown",
+        ),
+        Placement(
+            before=(built_ins.ModelRetryMiddleware, built_ins.ModelFallbackMiddleware),
+            because="failed model calls reach its sink but not its trail",
+        ),
+    )
 
     def __init__(
         self,
@@ -348,8 +346,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
     ) -> None:
         for option, names in (("track", track), ("mask", mask)):
             is_list = isinstance(names, Collection) and not isinstance(names, str)
-            if not is_list or not all(isinstance(name, str) for name in names):
-                raise AgentConfigError(f"AuditMiddleware takes a list of names as {option}=[…].")
+            are_names = is_list and all(isinstance(name, str) for name in names)
+            require(are_names, f"AuditMiddleware's {option}", f"a list of names: {option}=[…]")
         if {"audit", "audit_tracked", "audit_round"} & set(track):
             raise AgentConfigError("AuditMiddleware cannot track itself. Take 'audit' off track.")
         if sink is not None and not is_plain_function(sink):
@@ -388,9 +386,9 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         return with_state(response, update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        gate, stopwatch = Gate.of(request), Stopwatch()
+        gate = Gate.of(request)
         call, call_id = gate.call, request.tool_call["id"]
-        entry = partial(self._entry, call, stopwatch)
+        entry = partial(self._entry, call, Stopwatch())
 
         try:
             result = yield from gate.through(request)

@@ -116,28 +116,21 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
             with watching(streamed := _StreamedCalls()):
                 response: ModelResponse[Any] = yield request.override(messages=messages)
             reply = next((m for m in response.result if isinstance(m, AIMessage)), None)
-            fault = reply and _fault_in(reply, streamed)
-            # If the model insists, the text may be what the user asked for.
-            if reply and not fault and tries_left and _is_a_call_as_text(reply, tools):
-                fault = _AS_TEXT
-            if reply is None or not fault:
+            # If the model insists on a call as text, that may be what the user asked for.
+            if not reply or not (fault := _fault_in(reply, streamed, tools if tries_left else ())):
                 return with_call_ids(response)
-            messages = [*messages, *_correction(reply, fault)]
-        return refuse_model_call(
-            request, f"Stopped: the model's reply {fault}, so none of its calls ran."
-        )
+            problem, advice = fault
+            messages = [*messages, *_correction(reply, problem, advice)]
+        reason = f"Stopped: the model's reply {problem}, so none of its calls ran."
+        return refuse_model_call(request, reason)
 
 
 # What is wrong with a reply, and how the model is told.
 
-_CUT_OFF = "was cut off by the length limit"
-_AS_TEXT = "wrote a tool call as text"
-_BAD_CALLS = "had malformed tool calls"
-_ADVICE = {
-    _CUT_OFF: "Make fewer or shorter calls.",
-    _AS_TEXT: "Use tool calling, not text.",
-    _BAD_CALLS: "Give one JSON object each.",
-}
+_Fault = tuple[str, str]
+_CUT_OFF = "was cut off by the length limit", "Make fewer or shorter calls."
+_AS_TEXT = "wrote a tool call as text", "Use tool calling, not text."
+_BAD_CALLS = "had malformed tool calls", "Give one JSON object each."
 # How providers say so in a reply's metadata.
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 _CUT_ENDINGS = ("length", "max_tokens", "model_context_window_exceeded", "incomplete")
@@ -175,7 +168,7 @@ def _read_json(text: str) -> Any:
         return None
 
 
-def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
+def _fault_in(reply: AIMessage, streamed: _StreamedCalls, tools: Collection[str]) -> _Fault | None:
     # An ending that two chunks repeat is merged into "lengthlength".
     ending = " ".join(str(reply.response_metadata.get(key)) for key in _ENDING_KEYS).lower()
     good, bad = reply.tool_calls, reply.invalid_tool_calls
@@ -185,10 +178,12 @@ def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
         is_malformed = streamed.count_broken() > len(bad)
     else:
         is_malformed = bool(bad) or "malformed_function_call" in ending  # as Gemini says it
-    return _BAD_CALLS if is_malformed else None
+    if is_malformed:
+        return _BAD_CALLS
+    return _AS_TEXT if _is_a_call_as_text(reply, tools) else None
 
 
-def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
+def _correction(reply: AIMessage, problem: str, advice: str) -> list[AnyMessage]:
     # As text, because providers refuse a history whose calls are not valid JSON.
     calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
     shown = [shorten(f"{call['name']}({call['args']})", 500) for call in calls]
@@ -196,7 +191,7 @@ def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
     kept = {key: value for key, value in reply.response_metadata.items() if key in _KEPT_KEYS}
     return [
         AIMessage(said, response_metadata=kept),
-        HumanMessage(f"That reply {fault}, so none of its calls ran. Call again. {_ADVICE[fault]}"),
+        HumanMessage(f"That reply {problem}, so none of its calls ran. Call again. {advice}"),
     ]
 
 
