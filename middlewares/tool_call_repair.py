@@ -3,14 +3,11 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import (
     AgentState,
-    ExtendedModelResponse,
-    ModelCallResult,
     ModelRequest,
     ModelResponse,
 )
@@ -24,7 +21,6 @@ from langchain_core.messages import (
     ToolMessage,
     get_notification_metadata,
 )
-from langgraph.types import Command
 
 from .._messages import (
     DELIVERY_SOURCE,
@@ -48,6 +44,7 @@ from .._placement import Placement, Placements
 from .._state import PRIVATE, latest
 from .._steps import Steps
 from .._text import shorten
+from ._model_turn import ModelSteps, with_state
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
 
@@ -87,7 +84,7 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
         require(is_count(max_retries, least=0), option, "a whole number, 0 or more")
         self._max_retries = max_retries
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         history = _paired([_with_every_call(message) for message in request.messages])
         state: Any = request.state
         known = set(state.get("refused_message_ids") or ())
@@ -107,8 +104,8 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
                 elif not (more := next(untried, set())):
                     raise  # the last error, which names what is still wrong: a tool, perhaps
             else:
-                update: Command[Any] = Command(update={"refused_message_ids": sorted(aside)})
-                return response if aside == known else ExtendedModelResponse(response, update)
+                update = {"refused_message_ids": sorted(aside)}
+                return response if aside == known else with_state(response, update)
 
     def _ask(
         self, request: ModelRequest[Any], messages: list[AnyMessage]
@@ -119,28 +116,21 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
             with watching(streamed := _StreamedCalls()):
                 response: ModelResponse[Any] = yield request.override(messages=messages)
             reply = next((m for m in response.result if isinstance(m, AIMessage)), None)
-            fault = reply and _fault_in(reply, streamed)
-            # If the model insists, the text may be what the user asked for.
-            if reply and not fault and tries_left and _is_a_call_as_text(reply, tools):
-                fault = _AS_TEXT
-            if reply is None or not fault:
+            # If the model insists on a call as text, that may be what the user asked for.
+            if not reply or not (fault := _fault_in(reply, streamed, tools if tries_left else ())):
                 return with_call_ids(response)
-            messages = [*messages, *_correction(reply, fault)]
-        return refuse_model_call(
-            request, f"Stopped: the model's reply {fault}, so none of its calls ran."
-        )
+            problem, advice = fault
+            messages = [*messages, *_correction(reply, problem, advice)]
+        reason = f"Stopped: the model's reply {problem}, so none of its calls ran."
+        return refuse_model_call(request, reason)
 
 
 # What is wrong with a reply, and how the model is told.
 
-_CUT_OFF = "was cut off by the length limit"
-_AS_TEXT = "wrote a tool call as text"
-_BAD_CALLS = "had malformed tool calls"
-_ADVICE = {
-    _CUT_OFF: "Make fewer or shorter calls.",
-    _AS_TEXT: "Use tool calling, not text.",
-    _BAD_CALLS: "Give one JSON object each.",
-}
+_Fault = tuple[str, str]
+_CUT_OFF = "was cut off by the length limit", "Make fewer or shorter calls."
+_AS_TEXT = "wrote a tool call as text", "Use tool calling, not text."
+_BAD_CALLS = "had malformed tool calls", "Give one JSON object each."
 # How providers say so in a reply's metadata.
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 _CUT_ENDINGS = ("length", "max_tokens", "model_context_window_exceeded", "incomplete")
@@ -167,18 +157,18 @@ class _StreamedCalls(BaseCallbackHandler):
 
     def count_broken(self) -> int:
         calls = (self._chunks[0] + self._chunks[1:]).tool_call_chunks if self._chunks else ()
-        return sum(not _is_json(call["args"] or "{}") for call in calls)
+        return sum(_read_json(call["args"] or "{}") is None for call in calls)
 
 
-def _is_json(text: str) -> bool:
+def _read_json(text: str) -> Any:
+    """`None` unless the text is whole JSON."""
     try:
-        json.loads(text, strict=False)
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        return False
-    return True
+        return None
 
 
-def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
+def _fault_in(reply: AIMessage, streamed: _StreamedCalls, tools: Collection[str]) -> _Fault | None:
     # An ending that two chunks repeat is merged into "lengthlength".
     ending = " ".join(str(reply.response_metadata.get(key)) for key in _ENDING_KEYS).lower()
     good, bad = reply.tool_calls, reply.invalid_tool_calls
@@ -188,10 +178,12 @@ def _fault_in(reply: AIMessage, streamed: _StreamedCalls) -> str | None:
         is_malformed = streamed.count_broken() > len(bad)
     else:
         is_malformed = bool(bad) or "malformed_function_call" in ending  # as Gemini says it
-    return _BAD_CALLS if is_malformed else None
+    if is_malformed:
+        return _BAD_CALLS
+    return _AS_TEXT if _is_a_call_as_text(reply, tools) else None
 
 
-def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
+def _correction(reply: AIMessage, problem: str, advice: str) -> list[AnyMessage]:
     # As text, because providers refuse a history whose calls are not valid JSON.
     calls: list[Any] = [*reply.tool_calls, *reply.invalid_tool_calls]
     shown = [shorten(f"{call['name']}({call['args']})", 500) for call in calls]
@@ -199,16 +191,15 @@ def _correction(reply: AIMessage, fault: str) -> list[AnyMessage]:
     kept = {key: value for key, value in reply.response_metadata.items() if key in _KEPT_KEYS}
     return [
         AIMessage(said, response_metadata=kept),
-        HumanMessage(f"That reply {fault}, so none of its calls ran. Call again. {_ADVICE[fault]}"),
+        HumanMessage(f"That reply {problem}, so none of its calls ran. Call again. {advice}"),
     ]
 
 
 def _is_a_call_as_text(reply: AIMessage, tool_names: Collection[str]) -> bool:
     """As small models do. It is never run: only the provider's own channel makes a call."""
-    text = _WRAPPING.sub("", reply.text.strip()).strip()
-    if reply.tool_calls or not text.startswith("{") or not _is_json(text):
+    said = _read_json(_WRAPPING.sub("", reply.text.strip()).strip())
+    if reply.tool_calls or not isinstance(said, dict):
         return False
-    said = json.loads(text, strict=False)
     has_arguments = said.keys() & {"arguments", "parameters"}
     return bool(has_arguments) and isinstance(said.get("name"), str) and said["name"] in tool_names
 
@@ -245,9 +236,7 @@ def _call_in(block: Any) -> ToolCall | None:
     call_id, args = map(block.get, _CALL_BLOCKS[block["type"]])
     if not call_id or not block.get("name"):
         return None
-    if isinstance(args, str):
-        with suppress(ValueError, RecursionError):
-            args = json.loads(args)
+    args = _read_json(args) if isinstance(args, str) else args
     args = args if isinstance(args, dict) else {}
     return ToolCall(name=block["name"], args=args, id=call_id, type="tool_call")
 
