@@ -101,6 +101,8 @@ _BY_STATUS: dict[int | None, type[DashScopeError]] = {
 
 def typed_error(error: Exception, key: SecretStr) -> DashScopeError:
     """Return the model error for a failure, with the key removed in case it was echoed."""
+    if isinstance(error, DashScopeError) and isinstance(error, exceptions.ModelError):
+        return error
     kind = _classify(error)
     source = error if isinstance(error, DashScopeError) else DashScopeError(repr(error))
     message = str(source.message).replace(key.get_secret_value(), "***")

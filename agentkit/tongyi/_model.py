@@ -1,17 +1,18 @@
 """The `ChatTongyi` subclass that `chat_tongyi` returns, and the requests that it makes."""
 
-import logging
+import asyncio
 import re
+import time
 import warnings
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager, suppress
 from dataclasses import dataclass
+from random import random
 from typing import Any
 
 import httpx
-import tenacity
 from dashscope.v2.errors import DashScopeError
-from langchain_core.exceptions import ModelError, OutputParserException
+from langchain_core.exceptions import OutputParserException
 from langchain_core.language_models import BaseChatModel, LangSmithParams, ModelProfile
 from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
 from langchain_core.messages import AIMessageChunk, BaseMessage, HumanMessage, UsageMetadata
@@ -42,7 +43,6 @@ _PARAMETERS = {"temperature", "top_p", "max_tokens", "seed", "stop", *_THINKING}
 _CALL_FIELDS = {*_PARAMETERS, "model", "model_kwargs", "timeout", "parallel_tool_calls"}
 _CALL_OPTIONS = {"tools", "tool_choice", "response_format"}
 _LANGCHAINS_OPTIONS = {"run_manager", "stream", "ls_structured_output_format"}
-_backoff = tenacity.wait_exponential_jitter(max=8)
 _LONGEST_WAIT = 60
 _REMINDER = "Give your answer by calling one of these tools, not as text: {names}."
 # How the service says that the model takes no images, and that it cannot use one of them.
@@ -215,6 +215,7 @@ class _Exchange:
         self._learned = model._learned.setdefault(name, _Learned(settings.looks_multimodal(name)))
         self._usage: UsageMetadata | None = None
         self._reminder: list[dict[str, Any]] = []
+        self._retries, self._pause = 0, 0.0
         self._done = self._rerouted = self._forced = self._refused_images = False
         self._messages = to_wire(conversation)
         self._multimodal = self._learned.multimodal or has_images(self._messages)
@@ -224,24 +225,23 @@ class _Exchange:
     def run(self) -> Iterator[ChatGenerationChunk]:
         client = self._model._clients.get((self._model.base_url, self._model.workspace))
         while not self._done:
-            for attempt in self._attempts(tenacity.Retrying):
-                with attempt, self._handling_errors():
-                    with closing(self._send(client)) as frames:
-                        for frame in frames:
-                            yield from self._read(frame)
-                    yield from self._finish()
+            time.sleep(self._pause)
+            with self._handling_errors(), closing(self._send(client)) as frames:
+                for frame in frames:
+                    yield from self._read(frame)
+                yield from self._finish()
 
     async def arun(self) -> AsyncIterator[ChatGenerationChunk]:
         client = await self._model._clients.aget((self._model.base_url, self._model.workspace))
         while not self._done:
-            async for attempt in self._attempts(tenacity.AsyncRetrying):
-                with attempt, self._handling_errors():
-                    async with aclosing(await self._send(client)) as frames:
-                        async for frame in frames:
-                            for chunk in self._read(frame):
-                                yield chunk
-                    for chunk in self._finish():
-                        yield chunk
+            await asyncio.sleep(self._pause)
+            with self._handling_errors():
+                async with aclosing(await self._send(client)) as frames:
+                    async for frame in frames:
+                        for chunk in self._read(frame):
+                            yield chunk
+                for chunk in self._finish():
+                    yield chunk
 
     def _offer_tools(self, options: dict[str, Any]) -> list[str]:
         """Add the tools to the parameters, and return those of which the model must call one."""
@@ -264,31 +264,14 @@ class _Exchange:
                 self._parameters["tool_choice"] = "none"
         return required
 
-    def _attempts(self, retrying: Any) -> Any:
-        # The SDK's own retries do not cover streams.
-        is_passing = tenacity.retry_if_exception_type(
-            (errors.QwenRateLimitError, errors.QwenAPIError)
-        )
-        return retrying(
-            retry=lambda state: is_passing(state) and self._can_send_again(),
-            stop=tenacity.stop_after_attempt(self._model.max_retries + 1),
-            wait=_wait,
-            before_sleep=tenacity.before_sleep_log(logger, logging.INFO),
-            reraise=True,
-        )
-
-    def _can_send_again(self) -> bool:
-        return not (self._live and self._reply.chunks)
-
     def _send(self, client: Any) -> Any:
         """Start a request: returns a stream, or an awaitable of one from an async client."""
         # In the v1 format text blocks are numbered from 0 too, and equal numbers are merged.
         self._reply = Reply(first_slot=1000 if self._model.output_version == "v1" else 0)
+        self._pause = 0
         # The service can force one named tool, but not "any of these".
-        can_force = self._learned.takes_forced_choice and not self._parameters.get(
-            "enable_thinking"
-        )
-        self._forced = can_force and len(self._required_tools) == 1
+        thinks, has_one = self._parameters.get("enable_thinking"), len(self._required_tools) == 1
+        self._forced = has_one and self._learned.takes_forced_choice and not thinks
         choice = {"type": "function", "function": {"name": "".join(self._required_tools)}}
         resource = client.multimodal.chat if self._multimodal else client.chat.completions
         # Always a stream, since thinking and omni models refuse anything else.
@@ -323,11 +306,7 @@ class _Exchange:
         self._done = bool(reply.calls) or not self._required_tools
         if self._done:
             last = AIMessageChunk(content="", usage_metadata=self._usage, chunk_position="last")
-            last.response_metadata = {
-                "model_provider": PROVIDER,
-                "model_name": name,
-                **reply.metadata,
-            }
+            last.response_metadata = {"model_name": name, **reply.metadata}
             chunks.append(last)
         else:
             self._remind()
@@ -349,24 +328,33 @@ class _Exchange:
 
     @contextmanager
     def _handling_errors(self) -> Iterator[None]:
-        """Raise typed errors, except for a refusal that a changed request can avoid."""
+        """Raise typed errors, unless a changed or a later request can avoid them."""
         try:
             yield
         except (DashScopeError, httpx.RequestError, ValidationError) as failure:
             # Any other validation error is about the request, not about a frame.
             if isinstance(failure, ValidationError) and failure.title != "ChatCompletionChunk":
                 raise
-            is_ours = isinstance(failure, ModelError)
-            error: Any = (
-                failure if is_ours else errors.typed_error(failure, self._model.dashscope_api_key)
-            )
+            error = errors.typed_error(failure, self._model.dashscope_api_key)
             error.request_id = error.request_id or self._reply.metadata["request_id"]
-            if is_ours or not (self._can_send_again() and self._adapt_to(error)):
+            is_final = error is failure or (self._live and self._reply.chunks)
+            if is_final or not (self._adapt_to(error) or self._retry_after(error)):
                 try:
                     raise error from None
                 finally:
                     # The original could hold the key, and `from None` only hides it.
                     error.__context__ = None
+
+    def _retry_after(self, error: DashScopeError) -> bool:
+        """The SDK's own retries do not cover streams."""
+        is_passing = isinstance(error, errors.QwenRateLimitError | errors.QwenAPIError)
+        if not is_passing or self._retries == self._model.max_retries:
+            return False
+        asked, backoff = error.headers.get("retry-after", ""), min(2**self._retries, 8)
+        self._pause = min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else backoff + random()
+        self._retries += 1
+        logger.info("Trying again in %.1f s after %s", self._pause, error)
+        return True
 
     def _adapt_to(self, error: DashScopeError) -> bool:
         if has_images(self._messages) and _TAKES_NO_IMAGES.search(error.message):
@@ -400,9 +388,3 @@ class _Exchange:
         self._messages = to_wire(self._conversation, images_from=end)
         self._multimodal = self._learned.multimodal or has_images(self._messages)
         return True
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    asked = error.headers.get("retry-after", "") if isinstance(error, DashScopeError) else ""
-    return min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else _backoff(state)

@@ -11,6 +11,7 @@ from langchain_core.messages import AIMessageChunk, ToolCallChunk, UsageMetadata
 from langchain_core.utils.json import parse_partial_json
 
 from agentkit.tongyi._errors import QwenIncompleteStreamError
+from agentkit.tongyi._messages import PROVIDER
 
 # Raw line breaks inside strings are accepted, as they are by LangChain.
 _strict_json = partial(json.loads, strict=False)
@@ -33,7 +34,7 @@ class Reply:
         self._first_slot = first_slot
         self.chunks: list[AIMessageChunk] = []
         self.calls: list[_Call] = []
-        self.metadata: dict[str, Any] = {"finish_reason": None, "request_id": None}
+        self.metadata: dict[str, Any] = {"model_provider": PROVIDER, "request_id": None}
         self.usage: UsageMetadata | None = None
 
     def read(self, frame: Any) -> list[AIMessageChunk]:
@@ -57,7 +58,7 @@ class Reply:
 
     def close(self) -> list[AIMessageChunk]:
         """Check that the reply is whole. The chunks keep LangChain from completing broken calls."""
-        broken, reason = self.broken_calls(), self.metadata["finish_reason"]
+        broken, reason = self.broken_calls(), self.metadata.get("finish_reason")
         has_stray_arguments = any(call.arguments and not call.name for call in self.calls)
         if reason is None:
             problem = "The stream ended before the reply was finished; try again."

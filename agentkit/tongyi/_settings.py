@@ -33,9 +33,6 @@ _LIMITS = {
     **dict.fromkeys(("qwen3.7-plus", "qwen3.8-max", "qwen3.8-flash"), (868_928, 131_072)),
     # Except here: this is the limit that the service's own errors report.
     "qwen-max": (30_720, 8_192),
-    # Retired. Without limits, a program that names one could not start and reach its fallback.
-    "qwen-turbo": (983_616, 16_384),
-    "qwen3-max": (196_608, 65_536),
 }
 _MULTIMODAL = re.compile(
     r"-vl\b|-omni\b|^qvq|^qwen3\.[5-8]-(plus|flash|\d+b)|^qwen(3\.8-max|3\.7-max-2026-06-08|4-)"
@@ -81,19 +78,12 @@ def resolve_key(argument: object) -> tuple[SecretStr, Mapping[str, str]]:
 def _find_variables() -> dict[str, str]:
     environment = _dashscope_variables(os.environ)
     # A stray .env must not choose the host for a key that came from elsewhere.
-    if KEY_VARIABLE in environment:
+    if KEY_VARIABLE in environment or not (path := find_dotenv(usecwd=True)):
         return environment
-    return _dashscope_variables(_read_dotenv()) | environment
-
-
-def _read_dotenv() -> Mapping[str, str | None]:
-    path = find_dotenv(usecwd=True)
-    if not path:
-        return {}
     try:
         # Our values are ASCII, so a comment saved in a legacy code page does no harm.
         with Path(path).open(encoding="utf-8-sig", errors="replace") as file:
-            return dotenv_values(stream=file)
+            return _dashscope_variables(dotenv_values(stream=file)) | environment
     except OSError as error:
         raise AgentConfigError(
             f"Cannot read {path}: {error.strerror}. Make it readable, or set {KEY_VARIABLE}."
