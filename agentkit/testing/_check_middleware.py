@@ -1,6 +1,5 @@
 """Put a middleware through the situations that break middleware."""
 
-import asyncio
 import operator
 import re
 import threading
@@ -18,7 +17,7 @@ from langgraph.types import Command, interrupt
 
 from agentkit import AgentConfigError, Conversation, create_agent, create_middleware
 from agentkit._messages import OUTCOME_KEY, every_call
-from agentkit._steps import Steps, pass_on
+from agentkit._steps import Steps, pass_on, users_function
 from agentkit._text import describe, plain, printable, shorten
 from agentkit._upstream import Graph, Middleware
 from agentkit.hitl import Answer, PendingCall, Turn
@@ -158,9 +157,7 @@ class _TestAgent:
         prefixes = {"invoke": "", "ainvoke": "a", "stream": "stream_", "astream": "astream_"}
         result = getattr(chat, prefixes[self.mode] + action)(*args)
         if self.mode.startswith("a"):
-            # On a thread, because a notebook or an async test already runs a loop here.
-            with ThreadPoolExecutor(1) as pool:
-                result = pool.submit(asyncio.run, _awaited(result)).result()
+            result = users_function(_awaited, result).blocking()
         return result if isinstance(result, Turn) else list(result)[-1]
 
 

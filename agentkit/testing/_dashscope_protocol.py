@@ -9,7 +9,7 @@ from typing import Any
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import GenerationChunk
 
-from agentkit.testing._scripted_model import calls_as_text, new_call_id, pieces
+from agentkit.testing._scripted_model import calls_as_text, new_call_id, pairing_fault, pieces
 
 _UNPAID = ("CommodityNotPurchased", "PrepaidBillOverdue", "PostpaidBillOverdue")
 _CODES = {
@@ -48,25 +48,8 @@ class RecordedRequest:
 
 def faults(request: RecordedRequest, max_repeats: int | None) -> Iterator[str]:
     """Yield why the service would answer `InvalidParameter`. Only the first can be relied on."""
-    yield from _message_faults(request)
-    yield from _order_faults(request.messages, max_repeats)
-    yield from _parameter_faults(request)
-
-
-def texts_in(data: object) -> Iterator[str]:
-    """Yield what moderation reads in messages: their content, reasoning and arguments."""
-    if isinstance(data, str):
-        yield data
-    elif isinstance(data, list):
-        for item in data:
-            yield from texts_in(item)
-    elif isinstance(data, dict):
-        for key in ("content", "text", "reasoning_content", "tool_calls", "function", "arguments"):
-            yield from texts_in(data.get(key))
-
-
-def _message_faults(request: RecordedRequest) -> Iterator[str]:
-    for message in request.messages:
+    messages, parameters = request.messages, request.parameters
+    for message in messages:
         content = message.get("content")
         if message.get("role") not in _ROLES:
             yield f"{message.get('role')} is not one of {list(_ROLES)}"
@@ -80,22 +63,10 @@ def _message_faults(request: RecordedRequest) -> Iterator[str]:
             if not _is_json_object(call["function"].get("arguments", "")):
                 yield 'The "function.arguments" parameter must be in JSON format.'
 
-
-def _order_faults(messages: list[dict[str, Any]], max_repeats: int | None) -> Iterator[str]:
     if not any(message["role"] == "user" for message in messages):
         yield "The input messages do not contain a message with the role of user."
-    waiting: list[str | None] = []
-    for message in messages:
-        if message["role"] != "tool":
-            if waiting:
-                break
-            waiting = [call.get("id") for call in message.get("tool_calls", ())]
-        elif message.get("tool_call_id") in waiting:
-            waiting.remove(message.get("tool_call_id"))
-        else:
-            yield 'A "tool" message must answer a preceding message with "tool_calls".'
-    if waiting:
-        yield f'A message with "tool_calls" must be followed by tool messages for {waiting}.'
+    if fault := pairing_fault(messages):
+        yield fault
     if messages[-1]["role"] not in {"user", "tool"} and not messages[-1].get("partial"):
         yield "The last message must have the role of user or tool."
     turns = (message for message in messages if message["role"] != "tool")
@@ -104,9 +75,6 @@ def _order_faults(messages: list[dict[str, Any]], max_repeats: int | None) -> It
         if calls and max_repeats is not None and len(list(repeats)) > max_repeats:
             yield "Repetitive tool calls detected in the conversation history."
 
-
-def _parameter_faults(request: RecordedRequest) -> Iterator[str]:
-    parameters = request.parameters
     choice = parameters.get("tool_choice", "auto")
     if isinstance(choice, str) and choice not in {"auto", "none"}:
         yield 'tool_choice is one of the strings that should be ["none", "auto"]'
@@ -117,14 +85,25 @@ def _parameter_faults(request: RecordedRequest) -> Iterator[str]:
             yield "enable_thinking needs a stream with incremental_output."
     if any(tool["function"]["name"] == "search" for tool in parameters.get("tools", ())):
         yield "Tool names are not allowed to be [search]"
-    if parameters.get("response_format") == {"type": "json_object"} and not any(
-        "json" in str(message["content"]).lower() for message in request.messages
-    ):
+    mentions_json = any("json" in str(message["content"]).lower() for message in messages)
+    if parameters.get("response_format") == {"type": "json_object"} and not mentions_json:
         yield 'A message must contain the word "json" to use response_format json_object.'
     if not 0 <= parameters.get("temperature", 1) < 2:
         yield "Temperature should be in [0.0, 2.0)."
     if not 0 < parameters.get("top_p", 1) <= 1:
         yield "Range of top_p should be (0.0, 1.0]."
+
+
+def texts_in(data: object) -> Iterator[str]:
+    """Yield what moderation reads in messages: their content, reasoning and arguments."""
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, list):
+        for item in data:
+            yield from texts_in(item)
+    elif isinstance(data, dict):
+        for key in ("content", "text", "reasoning_content", "tool_calls", "function", "arguments"):
+            yield from texts_in(data.get(key))
 
 
 def _is_json_object(text: str) -> bool:
@@ -169,11 +148,8 @@ def _deltas(message: AIMessage) -> Iterator[dict[str, Any]]:
     yield from ({"content": piece} for piece in pieces(message.text))
     for index, (call_id, name, arguments) in enumerate(calls_as_text(message)):
         call = {"index": index, "id": "", "type": "function"}
-        opening = {
-            "id": call_id or new_call_id(),
-            "function": {"name": name or "", "arguments": ""},
-        }
-        yield {"tool_calls": [call | opening]}
+        opening = {"name": name or "", "arguments": ""}
+        yield {"tool_calls": [call | {"id": call_id or new_call_id(), "function": opening}]}
         for piece in pieces(arguments):
             yield {"tool_calls": [call | {"function": {"arguments": piece}}]}
         yield {"tool_calls": [call | {"function": {}}]}

@@ -1,13 +1,13 @@
 """A chat model that plays a script."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, TypeAlias
 from uuid import uuid4
 
 from langchain_core.exceptions import ModelInvalidRequestError
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall
 from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
@@ -105,7 +105,8 @@ class ScriptedModel(BaseChatModel):
     def _reply(self, prompt: list[BaseMessage], options: dict[str, Any]) -> AIMessage:
         self.prompts.append(list(prompt))
         self.offered_tools.append([tool.get("function", tool) for tool in options.get("tools", ())])
-        _check_history(prompt)
+        if fault := pairing_fault(map(vars, prompt)):
+            raise ModelInvalidRequestError(f"Invalid history: {fault}")
         thread = ensure_config().get("configurable", {}).get("thread_id") or prompt[0].id
         earlier = (m.response_metadata for m in reversed(prompt) if isinstance(m, AIMessage))
         position = next((int(m[_POSITION_KEY]) + 1 for m in earlier if _POSITION_KEY in m), 0)
@@ -161,24 +162,23 @@ def new_call_id() -> str:
     return f"call_{uuid4().hex[:12]}"
 
 
-def _check_history(prompt: list[BaseMessage]) -> None:
-    """Refuse what providers refuse: a call with no result after it, or a result with no call."""
+def pairing_fault(messages: Iterable[Mapping[str, Any]]) -> str | None:
+    """What providers refuse: a call with no result after it, or a result with no call.
+
+    It reads the fields of LangChain's messages, and messages as they are sent.
+    """
     waiting: list[str | None] = []
-    for message in [*prompt, None]:
-        if isinstance(message, ToolMessage):
-            if message.tool_call_id not in waiting:
-                raise ModelInvalidRequestError(
-                    f"Invalid history: the tool message for {message.tool_call_id!r} follows no "
-                    "open tool call."
-                )
-            waiting.remove(message.tool_call_id)
+    for message in [*messages, {}]:
+        if "tool" in (message.get("role"), message.get("type")):
+            if (call_id := message.get("tool_call_id")) not in waiting:
+                return f"The tool message for {call_id!r} answers no call of a preceding message."
+            waiting.remove(call_id)
         elif waiting:
-            raise ModelInvalidRequestError(
-                f"Invalid history: the tool calls {waiting} have no tool message after them."
-            )
-        elif isinstance(message, AIMessage):
-            malformed = [call["id"] for call in message.invalid_tool_calls if call["id"]]
-            waiting = [call["id"] for call in message.tool_calls] + list(malformed)
+            return f"The tool calls {waiting} must be followed by a tool message each."
+        else:
+            malformed = [call for call in message.get("invalid_tool_calls", ()) if call["id"]]
+            waiting = [call.get("id") for call in (*message.get("tool_calls", ()), *malformed)]
+    return None
 
 
 def _chunks(message: AIMessage) -> Iterator[AIMessageChunk]:
