@@ -11,11 +11,10 @@ from agentkit._text import plain
 from agentkit.hitl import Answer
 from agentkit.hitl._view import Pause
 from agentkit.server._agui.transcript import Transcript
-from agentkit.server._exposure import Exposure
 
 
-def interrupt_of(pause: Pause, transcript: Transcript, exposure: Exposure) -> ui.Interrupt:
-    call, schema = pause.call, pause.question.schema
+def interrupt_of(pause: Pause, transcript: Transcript) -> ui.Interrupt:
+    call, schema, exposure = pause.call, pause.question.schema, transcript.exposure
     if call.kind == "interrupt":
         return ui.Interrupt(
             id=call.id,
@@ -31,6 +30,11 @@ def interrupt_of(pause: Pause, transcript: Transcript, exposure: Exposure) -> ui
     allowed = [each for each in call.allowed_decisions if not (is_hidden and each == "edit")]
     # The page has not been sent a browser call yet, and CopilotKit answers any that is named.
     is_sent = call.name not in transcript.browser_tools
+    metadata = {**exposure.masked(details), "allowedDecisions": allowed}
+    if call.can_remember:
+        metadata["canRemember"] = True
+    if not is_hidden and (form := arguments_schema(pause.question)):
+        metadata["argsSchema"] = form
     return ui.Interrupt(
         id=call.id,
         reason="tool_call",
@@ -38,13 +42,7 @@ def interrupt_of(pause: Pause, transcript: Transcript, exposure: Exposure) -> ui
         tool_call_id=transcript.call_id_of.get(call.id) if is_sent else None,
         response_schema=_decision_schema(allowed, can_remember=call.can_remember),
         expires_at=call.expires_at.isoformat() if call.expires_at else None,
-        metadata={**exposure.masked(details), "allowedDecisions": allowed}
-        | ({"canRemember": True} if call.can_remember else {})
-        | (
-            {"argsSchema": form}
-            if not is_hidden and (form := arguments_schema(pause.question))
-            else {}
-        ),
+        metadata=metadata,
     )
 
 
@@ -60,7 +58,7 @@ def _decision_schema(allowed: list[str], *, can_remember: bool) -> dict[str, Any
     return {"type": "object", "properties": properties, "required": ["approved"]}
 
 
-def answer_to(pause: Pause, payload: Any, reviewer: str, exposure: Exposure) -> Answer:
+def answer_to(pause: Pause, payload: Any, reviewer: str, transcript: Transcript) -> Answer:
     call = pause.call
     if (schema := _batched_schema(call.value)) and (problems := mismatches(schema, payload)):
         raise InvalidAnswerError(
@@ -78,8 +76,8 @@ def answer_to(pause: Pause, payload: Any, reviewer: str, exposure: Exposure) -> 
             return call.respond(payload["response"], by=reviewer)
         return call.reject(payload.get("reason"), by=reviewer)
     edited = payload.get("editedArgs")
-    if edited == {} and call.name in exposure.hidden_tools:  # the blank that the page was shown
-        edited = None
+    if edited == {} and call.name in transcript.exposure.hidden_tools:
+        edited = None  # the blank that the page was shown
     # A page may send back the call as it was streamed, without the tool's defaults.
     proposed = pause.question.asked.get("given_args", call.args)
     is_same = edited in (call.args, proposed) and call.args | edited == call.args

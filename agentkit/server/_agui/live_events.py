@@ -10,7 +10,6 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Tool
 from agentkit._text import to_json
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript, reasoning_id, stand_in_id
-from agentkit.server._exposure import Exposure
 
 _DISCARDED = "This call was discarded. It did not run."
 
@@ -23,8 +22,8 @@ class _Reply:
 
 
 class LiveEvents:
-    def __init__(self, transcript: Transcript, exposure: Exposure) -> None:
-        self._transcript, self._exposure = transcript, exposure
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript, self._exposure = transcript, transcript.exposure
         self._known = {message.id for message in transcript.stored}
         self._replies: dict[str, _Reply] = {}  # a workflow can run two models at once
         self._open_calls = [(key, call["id"], call["name"]) for key, call in transcript.open_calls]

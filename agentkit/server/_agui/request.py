@@ -120,8 +120,7 @@ class Additions:
             if question and entry.status == "cancelled":
                 self.abandons = True
             elif question:
-                exposure = self._options.exposure
-                self.answers.append(answer_to(question, entry.payload, reviewer, exposure))
+                self.answers.append(answer_to(question, entry.payload, reviewer, self._transcript))
             else:
                 name = shorten(repr(entry.interrupt_id), 80)
                 self.warnings.append(f"Interrupt {name} is not open, so its answer was skipped.")

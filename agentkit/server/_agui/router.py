@@ -145,14 +145,13 @@ def agui_router(
 def _shown(question: Question, record: CallRecord) -> dict[str, Any]:
     """Nothing that staff have written or edited, and none of their names."""
     is_review = question.kind == "review"
+    seats = empty_seats(question.seats, question.votes) if is_review and question.is_open else ()
     return {
         "id": question.id,
         "name": record.name,
         "toolCallId": question.asked.get("tool_call_id"),
         "status": ("open" if is_review else "unknown") if question.is_open else "decided",
-        "waitingFor": empty_seats(question.seats, question.votes)
-        if is_review and question.is_open
-        else (),
+        "waitingFor": seats,
         "expiresAt": question.expires_at,
     }
 

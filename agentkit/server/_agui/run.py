@@ -27,6 +27,7 @@ from agentkit.server._agui.live_events import LiveEvents
 from agentkit.server._agui.request import Additions, Options, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript
+from agentkit.server._exposure import stored_messages
 from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel
 
 logger = logging.getLogger("agentkit")
@@ -85,30 +86,25 @@ class Run(StreamingResponse):
         try:
             if self._is_async:
                 self._thread.agent = self._thread.agent.with_config(callbacks=[self._tools])
-                ending = await acall(self._thread, self._steps(), self._show)
+                self._show(await acall(self._thread, self._steps(), self._show))
             else:
-                ending = await run_in_threadpool(self._work_blocking)
-            self._emit(*ending)  # only now, so that the client's next request finds the thread free
+                await run_in_threadpool(self._work_blocking)
         except Exception as error:
             self._emit(self._error_event(error))
         finally:
             self._loop.call_soon(self._outbox.put_nowait, None)
 
-    def _work_blocking(self) -> list[ui.BaseEvent]:
-        ending: list[ui.BaseEvent] = []
+    def _work_blocking(self) -> None:
         for item in stream(self._thread, self._steps()):
-            if isinstance(item, BaseMessage):
-                self._show(item)
-            else:
-                ending = item
-        return ending
+            self._show(item)
 
     def _steps(self) -> Steps[list[ui.BaseEvent]]:
-        thread, options = self._thread, self._options
+        """Returns the closing events. They wait, so that the next request finds the thread free."""
+        thread = self._thread
         yield from self._begin((yield from thread.hold()))
         failure: ui.RunErrorEvent | None = None
         try:
-            added = yield Wait(partial(Additions, self._before, self._user, options))
+            added = yield Wait(partial(Additions, self._before, self._user, self._options))
             for warning in added.warnings[:_MAX_WARNINGS]:
                 logger.warning("%s", warning)
                 self._emit(ui.CustomEvent(name="warning", value=warning))
@@ -118,7 +114,7 @@ class Run(StreamingResponse):
             if is_refused_request(error) and not (view.pending or view.with_staff):
                 view = yield from thread.end(view)  # or each reload would send it again
         now = yield from self._transcript(view)
-        snapshot = yield Wait(partial(Snapshot, self._before, now, options.exposure))
+        snapshot = yield Wait(partial(Snapshot, self._before, now))
         events = [*self._live.finish(now, snapshot), *snapshot.events]
         if failure:
             is_mendable = failure.code in ("invalid_answer", "interrupt_open") and now.interrupts
@@ -131,7 +127,7 @@ class Run(StreamingResponse):
 
     def _begin(self, view: ThreadView) -> Steps[None]:
         self._before = yield from self._transcript(view)
-        self._live = LiveEvents(self._before, self._options.exposure)
+        self._live = LiveEvents(self._before)
 
     def _act(self, view: ThreadView, added: Additions) -> Steps[ThreadView]:
         thread = self._thread
@@ -184,11 +180,11 @@ class Run(StreamingResponse):
         return ui.RunErrorEvent(code=code, message=message)
 
     def _transcript(self, view: ThreadView) -> Steps[Transcript]:
-        summarized = yield from summarized_messages(view)
-        return Transcript(view, summarized, self._request)
+        stored = stored_messages(view, (yield from summarized_messages(view)))
+        return Transcript(view, stored, self._request, self._options.exposure)
 
-    def _show(self, message: BaseMessage) -> None:
-        self._emit(*self._live.of(message))
+    def _show(self, item: BaseMessage | list[ui.BaseEvent]) -> None:
+        self._emit(*(self._live.of(item) if isinstance(item, BaseMessage) else item))
 
     def _emit(self, *events: ui.BaseEvent) -> None:
         for event in events:

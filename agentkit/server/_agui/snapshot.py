@@ -16,7 +16,6 @@ from agentkit._upstream import reports_a_call_limit
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
 from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id
-from agentkit.server._exposure import Exposure
 
 _WITH_STAFF = "Waiting for review by staff. It has not run."
 # Clients send their messages and state back with every request, so both must stay small.
@@ -27,8 +26,8 @@ _BRIEF_CHARACTERS = 200
 
 
 class Snapshot:
-    def __init__(self, before: Transcript, now: Transcript, exposure: Exposure) -> None:
-        self._now, self._exposure = now, exposure
+    def __init__(self, before: Transcript, now: Transcript) -> None:
+        self._now, self._exposure = now, now.exposure
         old = {message.id for message in before.stored}
         self._new_replies = [m for m in now.stored if isinstance(m, AIMessage) and m.id not in old]
         was_open = {key for key, _ in before.open_calls}
@@ -47,12 +46,12 @@ class Snapshot:
                 self._args[key] = ran
         self.messages = _bounded_messages(list(self._messages()), self.to_run.keys())
         self.events: list[ui.BaseEvent] = [ui.MessagesSnapshotEvent(messages=self.messages)]
-        if exposure.state_keys:
-            state = _bounded_state(exposure.state_of(now.view.top.values))
+        if now.exposure.state_keys:
+            state = _bounded_state(now.exposure.state_of(now.view.top.values))
             self.events.append(ui.StateSnapshotEvent(snapshot=state))
 
     def outcome(self, refusal: ui.RunErrorEvent | None = None) -> Any:
-        if asked := [interrupt_of(q, self._now, self._exposure) for q in self._now.interrupts]:
+        if asked := [interrupt_of(q, self._now) for q in self._now.interrupts]:
             error = {"error": {"code": refusal.code, "message": refusal.message}} if refusal else {}
             for each in asked:
                 each.metadata = (each.metadata or {}) | error

@@ -1,14 +1,12 @@
 """A stored thread in AG-UI's terms: its calls, their ids, and whose turn each one is."""
 
-from collections.abc import Sequence
-
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall
 
 from agentkit._messages import every_call
 from agentkit.hitl import PendingCall
 from agentkit.hitl._view import Pause, ThreadView
-from agentkit.server._exposure import stored_messages
+from agentkit.server._exposure import Exposure
 
 HANDOVER = "-handover-"
 
@@ -23,9 +21,13 @@ def stand_in_id(call_id: str) -> str:
 
 class Transcript:
     def __init__(
-        self, view: ThreadView, summarized: Sequence[BaseMessage], request: ui.RunAgentInput
+        self,
+        view: ThreadView,
+        stored: list[BaseMessage],
+        request: ui.RunAgentInput,
+        exposure: Exposure,
     ) -> None:
-        self.view, self.request, self.stored = view, request, stored_messages(view, summarized)
+        self.view, self.stored, self.request, self.exposure = view, stored, request, exposure
         self.is_library = request.protocol_version is not None
         """`@ag-ui/client` states its version, and CopilotKit and assistant-ui are built on it.
 

@@ -147,11 +147,9 @@ class InboxDecision(_Model):
         return self
 
     def answer(self, tool: str, by: str) -> Answer:
-        value: dict[str, Any] = {"type": self.type, "by": by}
+        value = self.model_dump(include={"type", "message"}, exclude_none=True) | {"by": by}
         if self.args is not None:
             value["edited_action"] = {"name": tool, "args": self.args}
-        if self.message is not None:
-            value["message"] = self.message
         return Answer(self.id, "approval", value)
 
 

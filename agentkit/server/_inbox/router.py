@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import AfterValidator, BaseModel
+from pydantic import BaseModel, Field
 
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError
 from agentkit._inbox.inbox import MAX_NAME, MAX_PAGE, Inbox
@@ -50,18 +50,13 @@ _REFUSALS = {
 }
 
 
-def _in_utc(time: datetime) -> datetime:
-    if not 1970 < time.year < 9999:
-        raise ValueError("the year must be from 1971 to 9998")
-    return time.astimezone(UTC)
-
-
 After = Annotated[
     str | None, Query(max_length=200, description="The last `cursor` of the previous page.")
 ]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Name = Annotated[str | None, Query(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f]+$")]
-Time = Annotated[datetime, AfterValidator(_in_utc)] | None
+# Beyond these years, a time may not convert to UTC.
+Time = Annotated[datetime, Field(ge=datetime(1971, 1, 1), lt=datetime(9999, 1, 1))] | None
 
 
 def inbox_router(
@@ -161,15 +156,14 @@ def _api_router(
         me: api.InboxCaller = caller,
     ) -> api.InboxReviewInFull:
         """One review, open or closed, with that many of the messages that led to it."""
-        listed, said = await find(me, "review", review_id), None
+        listed = await find(me, "review", review_id)
+        thread_id, said = listed.record.thread_id, None
         try:
-            thread = inbox._thread(listed.record.thread_id)  # which takes no lock to read
+            thread = inbox._thread(thread_id)  # which takes no lock to read
             view = await worker.do(thread.view(with_records=False)) if messages else None
             said = api.messages_before(listed.record, view)[-messages:] if view else []
         except Exception:  # it can still be rejected
-            logger.exception(
-                "Thread %r could not be read for its reviewer.", listed.record.thread_id
-            )
+            logger.exception("Thread %r could not be read for its reviewer.", thread_id)
         return api.InboxReviewInFull.of(listed, me, messages=said)
 
     @router.post("/reviews/{review_id}/decide", **_takes(api.InboxDecision))
