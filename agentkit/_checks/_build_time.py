@@ -7,7 +7,8 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from itertools import combinations, product, takewhile
+from itertools import combinations, product
+from string import ascii_lowercase
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, NotRequired, Required
 
@@ -27,7 +28,6 @@ from agentkit.middlewares.audit import append_entries
 
 _USERS_CALL = 3  # the stack level of the call to create_agent
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
-_PLURALS = ({"", "es"}, {"y", "ies"})
 _HAS_OWN_MODEL = (built_ins.SummarizationMiddleware, built_ins.LLMToolEmulator)
 _PACKS_REDUCERS = {"audit": append_entries, "hook_trace": operator.add}
 
@@ -209,27 +209,20 @@ def _is_typo(name: str, tool: str) -> bool:
     if "".join(ours) == "".join(theirs) or (len(ours) == 2 and ours[::-1] == theirs):
         return True
     if len(ours) != len(theirs):
-        return _is_slip("".join(ours), "".join(theirs))
-    return all(a == b or _is_slip(a, b) for a, b in zip(ours, theirs, strict=True))
+        ours, theirs = ["".join(ours)], ["".join(theirs)]
+    return all(
+        a == b or a in _slips(b) or b in _slips(a) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
-def _is_slip(one: str, other: str) -> bool:
-    """One letter added, dropped or changed, two swapped, or a plural."""
-    start = _shared_start(one, other)
-    one, other = one[start:], other[start:]
-    if {one, other} in _PLURALS:
-        return True
-    end = _shared_start(one[::-1], other[::-1])
-    one, other = one[: len(one) - end], other[: len(other) - end]
-    if not re.fullmatch("[a-z]+", one + other):
-        return False
-    if len(one) == len(other) == 1:
-        return start > 0  # another first letter makes another word
-    return len(one + other) == 1 or (len(one) == 2 and one[::-1] == other)
-
-
-def _shared_start(one: str, other: str) -> int:
-    return len(list(takewhile(bool, map(str.__eq__, one, other))))
+def _slips(word: str) -> Iterator[str]:
+    """The word as a plural, or with one letter dropped or changed, or with two swapped."""
+    yield from (f"{word}es", re.sub("y$", "ies", word))
+    for found in re.finditer("[a-z]", word):
+        head, letter, tail = word[: found.start()], found[0], word[found.end() :]
+        yield from (head + tail, head + re.sub("^[a-z]", rf"\g<0>{letter}", tail))
+        if head:  # another first letter makes another word
+            yield from (head + other + tail for other in ascii_lowercase)
 
 
 # Reducers that LangGraph would drop, and schemas that clash with `CompactState`.
