@@ -14,7 +14,7 @@ from agentkit._checks._run_time import NODE_HOOKS, WRAP_HOOKS
 from agentkit._errors import AgentConfigError, HookMistakeError
 from agentkit._options import accepts
 from agentkit._placement import Placements, read_placements
-from agentkit._steps import Steps, Wait, arun, relay, run
+from agentkit._steps import Steps, arun, blocking, relay, run
 from agentkit._upstream import declared_jumps
 
 NodeHook: TypeAlias = Callable[[Any, Runtime[Any]], Any]
@@ -155,7 +155,7 @@ def _relay(hook: Steps[Any], culprit: str) -> Steps[Any]:
             return response
         if not callable(step):
             raise _BadYield(f"yielded {type(step).__name__}. Yield the request.")
-        if inspect.iscoroutine(outcome := (yield Wait(step))):
+        if inspect.iscoroutine(outcome := (yield blocking(step))):
             outcome.close()
             raise _BadYield(
                 "yielded an async function, which invoke could not run. Yield a plain one, or "

@@ -1,7 +1,10 @@
-"""The errors that agentkit raises on purpose. Import them from `agentkit`."""
+"""The errors that agentkit raises on purpose, and its logger. Import the errors from `agentkit`."""
 
+import logging
 from collections.abc import Iterable
 from typing import Any, TypedDict
+
+logger = logging.getLogger("agentkit")
 
 _MAX_ERRORS = 20
 # Pydantic's names for the rules that JSON Schema also has.

@@ -19,20 +19,9 @@ from langchain_core.messages import (
 )
 from langgraph.types import Command, Overwrite
 
-ToolResult: TypeAlias = ToolMessage | Command[Any]
+from agentkit import _marks as marks
 
-# In the response_metadata of a message that the pack wrote: why it did.
-OUTCOME_KEY = "agentkit"
-# In the response_metadata of an approved tool's own result.
-APPROVED_KEY = "agentkit_approved"
-# In the response_metadata of an edited call's result: the arguments that it ran with.
-EDIT_KEY = "agentkit_edited_args"
-# In the response_metadata of the result that says a call is with staff: its record's key.
-REVIEW_KEY = "agentkit_sent_for_review"
-# Marks the note and the call that open the turn in which a review's outcome is delivered.
-DELIVERY_SOURCE = "agentkit_review"
-# In the response_metadata of an error that the pack wrote, such as a browser tool's.
-OWN_WORDS_KEY = "agentkit_written"
+ToolResult: TypeAlias = ToolMessage | Command[Any]
 
 
 def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
@@ -89,7 +78,7 @@ def with_call_ids(response: ModelResponse[Any]) -> ModelResponse[Any]:
 
 def error_message(call: ToolCall, text: str) -> ToolMessage:
     message = result_for(call, text, "error")
-    message.response_metadata[OWN_WORDS_KEY] = True
+    message.response_metadata[marks.OWN_WORDS] = True
     return message
 
 
@@ -99,7 +88,7 @@ def result_for(call: ToolCall, text: str, status: str) -> ToolMessage:
 
 def signed_status(message: BaseMessage) -> str | None:
     """The status that the pack put on a message, if it wrote the message."""
-    status: str | None = message.response_metadata.get(OUTCOME_KEY, {}).get("status")
+    status: str | None = message.response_metadata.get(marks.OUTCOME, {}).get("status")
     return status
 
 

@@ -1,6 +1,5 @@
 """Human approval of tool calls."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -14,6 +13,7 @@ from langchain_core.tools import BaseTool
 from langgraph.runtime import get_runtime
 from langgraph.types import Command
 
+from .. import _marks as marks
 from .._calls.arguments import Arguments, InvalidArguments, Parameters
 from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
 from .._calls.gate import (
@@ -24,7 +24,7 @@ from .._calls.gate import (
     final_arguments,
     take_stored_decision,
 )
-from .._errors import AgentConfigError, HookMistakeError
+from .._errors import AgentConfigError, HookMistakeError, logger
 from .._ledger import Ledger, sql
 from .._ledger.record import (
     DECISION_KEY,
@@ -35,10 +35,10 @@ from .._ledger.record import (
     move_clock,
     standing,
 )
-from .._messages import DELIVERY_SOURCE, EDIT_KEY, ToolResult, with_call_ids
-from .._model_calls import WrapsModelCalls, is_about_signatures
+from .._messages import ToolResult, with_call_ids
+from .._model_calls import ModelSteps, WrapsModelCalls, is_about_signatures
 from .._options import is_plain_function, require
-from .._steps import Steps, Wait
+from .._steps import Steps, blocking
 from .._text import plain, to_json
 from .._upstream import (
     EDIT_NOTICE,
@@ -49,10 +49,7 @@ from .._upstream import (
     replayed_answers,
     scheduled_at,
 )
-from ._model_turn import ModelSteps
 from .client_tool import browser_tool
-
-logger = logging.getLogger("agentkit")
 
 MAX_SEATS = 20
 
@@ -237,16 +234,16 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         votes = _staffs_votes(earlier, arguments.shown)
         if votes and not empty_seats(seats, votes):
             return None
-        if rule.get("remember") and (yield Wait(partial(self._recall, call, question))):
+        if rule.get("remember") and (yield blocking(self._recall, call, question)):
             return None
         if question.is_overdue:
             return call.close("expired", EXPIRED)
-        question.asked["ledger"] = yield Wait(lambda: call.store and call.store.ledger_id())
+        question.asked["ledger"] = yield blocking(lambda: call.store and call.store.ledger_id())
         if seats:
             run = _require_an_inbox(call, request, detach=rule.get("detach", False))
             _address_to_staff(question, seats, votes, request)
             if rule.get("detach"):
-                return call.sent_for_review((yield Wait(partial(_detach, question, call, run))))
+                return call.sent_for_review((yield blocking(_detach, question, call, run)))
         yield from call.ask(question)
         return None
 
@@ -498,8 +495,8 @@ def _with_edit_notice(result: Any, call: Call, args: dict[str, Any]) -> Any:
         content = f"{notice}\n{content}"
     else:
         content = [{"type": "text", "text": notice}, *content]
-    marks = result.response_metadata | {EDIT_KEY: plain(args)}
-    return result.model_copy(update={"content": content, "response_metadata": marks})
+    metadata = result.response_metadata | {marks.EDITED: plain(args)}
+    return result.model_copy(update={"content": content, "response_metadata": metadata})
 
 
 def _with_turn_ended(messages: list[AnyMessage]) -> list[AnyMessage] | None:
@@ -510,7 +507,7 @@ def _with_turn_ended(messages: list[AnyMessage]) -> list[AnyMessage] | None:
     for n in reversed(range(len(messages))):
         if isinstance(messages[n], HumanMessage):
             break
-        if isinstance(messages[n], AIMessage) and DELIVERY_SOURCE in messages[n].response_metadata:
+        if isinstance(messages[n], AIMessage) and marks.DELIVERY in messages[n].response_metadata:
             ending = AIMessage("I have the result."), HumanMessage("Go on, and tell the user.")
             return [*messages[: n + 2], *ending, *messages[n + 2 :]]
     return None

@@ -1,7 +1,6 @@
 """An audit trail in declared state."""
 
 import json
-import logging
 import operator
 import os
 import re
@@ -34,18 +33,12 @@ from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
+from .. import _marks as marks
 from .._calls.call import Call, current_run
 from .._calls.gate import Gate, WrapsToolCalls
-from .._errors import AgentConfigError, LimitExceededError
-from .._messages import (
-    OUTCOME_KEY,
-    ToolResult,
-    latest_calls,
-    message_in,
-    with_call_ids,
-    with_update,
-)
-from .._model_calls import WrapsModelCalls, refusal_in, watching
+from .._errors import AgentConfigError, LimitExceededError, logger
+from .._messages import ToolResult, latest_calls, message_in, with_call_ids, with_update
+from .._model_calls import ModelSteps, WrapsModelCalls, refusal_in, watching, with_state
 from .._options import is_count, is_plain_function, require
 from .._placement import Placement, Placements
 from .._state import OUTPUT_ONLY, PRIVATE
@@ -53,11 +46,8 @@ from .._steps import Steps, Wait, arun, either, run
 from .._table import Table
 from .._text import describe, plain, shorten, to_json
 from .._upstream import add_hooks, is_a_decision, marking
-from ._model_turn import ModelSteps, with_state
 from .approval import ApprovalMiddleware
 from .tool_policy import ToolPolicyMiddleware
-
-logger = logging.getLogger("agentkit")
 
 # Entries, which are plain JSON dicts, masked and bounded; and how they add up to a trail.
 
@@ -463,7 +453,9 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             key = (call["id"] or "", call["name"])
             seen[key] -= 1
             if seen[key] < 0:
-                outcome = result.response_metadata.get(OUTCOME_KEY) or _outcome_of_stranger(result)
+                outcome = result.response_metadata.get(marks.OUTCOME) or _outcome_of_stranger(
+                    result
+                )
                 details = tool_details(call, outcome, result, self._mask)
                 entries.append(Stopwatch().entry(f"{reply['id']}:{position}", "tool", **details))
         return entries

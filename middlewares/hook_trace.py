@@ -5,20 +5,14 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Annotated, Any, NotRequired
 
-from langchain.agents.middleware import (
-    AgentState,
-    ModelRequest,
-    Runtime,
-    ToolCallRequest,
-)
+from langchain.agents.middleware import AgentState, ModelRequest, Runtime, ToolCallRequest
 
 from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError
 from .._messages import ToolResult, with_update
-from .._model_calls import WrapsModelCalls
+from .._model_calls import ModelSteps, WrapsModelCalls, with_state
 from .._state import OUTPUT_ONLY, latest
 from .._steps import Steps
-from ._model_turn import ModelSteps, with_state
 
 # LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
 # outermost tracer of a task collects the visits of the inner ones and writes them all.

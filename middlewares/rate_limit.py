@@ -16,11 +16,10 @@ from langgraph.errors import GraphInterrupt
 from .._calls.gate import WrapsToolCalls, current_call
 from .._errors import AgentConfigError, AgentKitError, missing_extra
 from .._messages import ToolResult
-from .._model_calls import WrapsModelCalls, refuse_model_call
+from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call
 from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
 from .._placement import Placement, Placements
-from .._steps import Steps, Wait, either, pass_on
-from ._model_turn import ModelSteps
+from .._steps import Steps, blocking, either, pass_on
 from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
 
 _SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600
@@ -143,7 +142,7 @@ def _on_storage(work: Callable[..., Any], *args: Any) -> Steps[Any]:
     from limits.errors import StorageError
 
     try:
-        return (yield Wait(partial(work, *args)))
+        return (yield blocking(work, *args))
     except StorageError as error:
         raise AgentKitError(
             f"The rate limit's storage failed: {error.storage_error} No call passes until it works."

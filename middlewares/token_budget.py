@@ -14,14 +14,13 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, get_no
 from langchain_core.outputs import LLMResult
 from langgraph.channels import UntrackedValue
 
+from .. import _marks as marks
 from .._errors import LimitExceededError
-from .._messages import DELIVERY_SOURCE
-from .._model_calls import WrapsModelCalls, refuse_model_call, watching
+from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
 from .._options import is_count, require
 from .._placement import Placement, Placements
 from .._state import OUTPUT_ONLY, PRIVATE, latest
 from .._text import to_json
-from ._model_turn import ModelSteps, with_state
 from .audit import REFUSES_MODEL_CALLS
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
@@ -126,7 +125,7 @@ def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool
     is_answered = False
     for message in reversed(messages):
         is_answered |= isinstance(message, AIMessage)
-        if DELIVERY_SOURCE in message.response_metadata:  # a summary may have taken its note
+        if marks.DELIVERY in message.response_metadata:  # a summary may have taken its note
             return message.id, is_answered
         # LangChain marks the summaries and notices that it writes in the user's role.
         notice = get_notification_metadata(message) or {"source": None}

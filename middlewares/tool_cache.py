@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 import math
 from collections.abc import Callable
 from datetime import timedelta
@@ -19,13 +18,12 @@ from langgraph.errors import GraphInterrupt
 from .._calls.arguments import Arguments, Parameters
 from .._calls.call import Call
 from .._calls.gate import Gate, WrapsToolCalls
+from .._errors import logger
 from .._messages import message_in
 from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
-from .._steps import Steps, Wait
+from .._steps import Steps, blocking
 from .._text import plain
 from .client_tool import browser_tool
-
-logger = logging.getLogger("agentkit")
 
 _SECONDS_TO_REMEMBER_A_PAUSE = 30 * 24 * 3600
 
@@ -78,7 +76,7 @@ class ToolCacheMiddleware(WrapsToolCalls):
             return (yield request)
         call = gate.call
         may_hit = not (call.is_over or call.started_earlier)
-        if not may_hit or (owner := (yield Wait(partial(self._owner, request)))) is None:
+        if not may_hit or (owner := (yield blocking(self._owner, request))) is None:
             return (yield request)
         args = _arguments(call, request).shown
         key, paused = _key(tool, owner, args), (("agentkit_paused",), call.task.task_id)
@@ -121,7 +119,7 @@ def _key(tool: BaseTool, owner: list[str], args: Any) -> FullKey:
 def _unless_broken(use_cache: Callable[[], Any]) -> Steps[Any]:
     # The sync methods, on a thread: LangGraph's Redis cache blocks in its async ones.
     try:
-        return (yield Wait(use_cache))
+        return (yield blocking(use_cache))
     except Exception as error:
         logger.warning("The tool cache failed with %s; going on without.", type(error).__name__)
         return {}

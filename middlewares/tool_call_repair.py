@@ -6,11 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, NotRequired
 
-from langchain.agents.middleware import (
-    AgentState,
-    ModelRequest,
-    ModelResponse,
-)
+from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import (
     AIMessage,
@@ -22,15 +18,10 @@ from langchain_core.messages import (
     get_notification_metadata,
 )
 
-from .._messages import (
-    DELIVERY_SOURCE,
-    OUTCOME_KEY,
-    error_message,
-    pair_calls,
-    signed_status,
-    with_call_ids,
-)
+from .. import _marks as marks
+from .._messages import error_message, pair_calls, signed_status, with_call_ids
 from .._model_calls import (
+    ModelSteps,
     WrapsModelCalls,
     is_about_signatures,
     is_refused_request,
@@ -38,13 +29,13 @@ from .._model_calls import (
     refuse_model_call,
     tool_name,
     watching,
+    with_state,
 )
 from .._options import is_count, require
 from .._placement import Placement, Placements
 from .._state import PRIVATE, latest
 from .._steps import Steps
 from .._text import shorten
-from ._model_turn import ModelSteps, with_state
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
 
@@ -350,8 +341,8 @@ def _ids(messages: Sequence[AnyMessage]) -> list[str]:
 def _is_ours(message: AnyMessage, before: AnyMessage | None) -> bool:
     """A guard's reply, or a review's call, does not show that the provider took anything."""
     note = get_notification_metadata(before) if before else None
-    is_a_delivery = note is not None and note["source"] == DELIVERY_SOURCE
-    is_signed = OUTCOME_KEY in message.response_metadata
+    is_a_delivery = note is not None and note["source"] == marks.DELIVERY
+    is_signed = marks.OUTCOME in message.response_metadata
     return isinstance(message, AIMessage) and (is_signed or is_a_delivery)
 
 

@@ -1,23 +1,20 @@
 """Which tools a caller has."""
 
 import inspect
-import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
 
 from .._calls.gate import WrapsToolCalls, current_call
+from .._errors import logger
 from .._messages import ToolResult
 from .._model_calls import WrapsModelCalls, offering_only, permitted
 from .._options import is_plain_function, require
 from .._placement import Placement, Placements
-from .._steps import Steps, Wait
+from .._steps import Steps, blocking
 from .._upstream import unknown_tool_error
 from .approval import ApprovalMiddleware
-
-logger = logging.getLogger("agentkit")
 
 _NOT_THIS_TOOL = "This call was denied: the caller may not use this tool."
 _NOT_THESE_ARGUMENTS = "This call was denied: the caller may not use these arguments."
@@ -84,7 +81,7 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
             return None
 
         # A resumed call goes on to meet its answer or its recorded result. The check still holds.
-        if not call.resumed and not (yield Wait(partial(_holds, self._allow, name, context))):
+        if not call.resumed and not (yield blocking(_holds, self._allow, name, context)):
             return call.refuse(_NOT_THIS_TOOL, status="denied")
         result = yield call.guard(request, check)
         if not request.tool and (error := unknown_tool_error(result, name)):

@@ -15,20 +15,13 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import ExecutionInfo, RunControl
 from langgraph.types import Command, Interrupt
 
+from agentkit import _marks as marks
 from agentkit import _upstream as upstream
 from agentkit._calls.arguments import Arguments
 from agentkit._errors import HookMistakeError, InvalidAnswerError
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question
 from agentkit._ledger.store import Change, ThreadStore
-from agentkit._messages import (
-    DELIVERY_SOURCE,
-    OUTCOME_KEY,
-    REVIEW_KEY,
-    ToolResult,
-    error_message,
-    result_for,
-    turn_of,
-)
+from agentkit._messages import ToolResult, error_message, result_for, turn_of
 from agentkit._steps import Steps, blocking, either
 from agentkit._text import plain
 from agentkit._upstream import StoredTask, TaskResult
@@ -106,7 +99,7 @@ class Origin(NamedTuple):
     @property
     def delivered_key(self) -> Any:
         """If no model made the call, because it brings a review's ending: its record's key."""
-        return self.reply and self.reply.response_metadata.get(DELIVERY_SOURCE)
+        return self.reply and self.reply.response_metadata.get(marks.DELIVERY)
 
     @property
     def question_prefix(self) -> str:
@@ -442,7 +435,7 @@ class Call:
         is_over = record.attempt or record.is_done or (review and review.delivery_id in delivering)
         message = self.close(IN_REVIEW, _REVIEWED if is_over else _SENT, failed=False)
         if not is_over:
-            message.response_metadata[REVIEW_KEY] = record.key
+            message.response_metadata[marks.SENT_FOR_REVIEW] = record.key
         return self.for_the_model(message)
 
     def result_of(self, attempt: Attempt) -> ToolResult:
@@ -488,7 +481,7 @@ class Call:
 
     def sign(self, message: ToolMessage) -> ToolMessage:
         """Put the outcome on a message, for an audit that sits too far in to see it."""
-        message.response_metadata[OUTCOME_KEY] = self.outcome()
+        message.response_metadata[marks.OUTCOME] = self.outcome()
         return message
 
     def outcome(self) -> dict[str, Any]:

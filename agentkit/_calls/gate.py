@@ -1,6 +1,5 @@
 """Hold a call to its record: as its task begins, and on the tool itself, inside every wrapper."""
 
-import logging
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
@@ -20,20 +19,25 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import ExecutionInfo, get_runtime
 from langgraph.types import interrupt
 
+from agentkit import _marks as marks
 from agentkit import _upstream as upstream
 from agentkit._calls.answers import decided_arguments, require_its_ledger
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
 from agentkit._calls.call import Abort, Call, Check, Origin, current_run
 from agentkit._calls.plain_run import PlainRun
-from agentkit._errors import AgentConfigError, AgentKitError, OutcomeUnknownError, ThreadBusyError
+from agentkit._errors import (
+    AgentConfigError,
+    AgentKitError,
+    OutcomeUnknownError,
+    ThreadBusyError,
+    logger,
+)
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question, digest
 from agentkit._ledger.store import ThreadStore
-from agentkit._messages import APPROVED_KEY, ToolResult, message_in
+from agentkit._messages import ToolResult, message_in
 from agentkit._steps import Steps, arun, blocking, pass_on, run
 from agentkit._text import describe, plain, shorten
 from agentkit._upstream import TaskResult
-
-logger = logging.getLogger("agentkit")
 
 ToolHandler: TypeAlias = Callable[[ToolCallRequest], ToolResult]
 AsyncToolHandler: TypeAlias = Callable[[ToolCallRequest], Awaitable[ToolResult]]
@@ -140,7 +144,7 @@ class Execution:
         if isinstance(result, ToolMessage) and self._name == call.proposed["name"]:
             call.output = result.model_copy()  # wrappers may rewrite the original
         if call.decisions and call.has_run and (message := message_in(result, call.proposed["id"])):
-            message.response_metadata[APPROVED_KEY] = True
+            message.response_metadata[marks.APPROVED] = True
         if call.record.attempt is None and not isinstance(error, OutcomeUnknownError):
             return result
         attempt = copy(call.record.attempt) or Attempt(status="started", args=self.arguments.shown)

@@ -1,7 +1,6 @@
 """`Inbox`: list what is with staff, take their decisions, and see each thread on from there."""
 
 import asyncio
-import logging
 import unicodedata
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from agentkit._errors import (
     NotAllowedError,
     StaleAnswerError,
     ThreadBusyError,
+    logger,
 )
 from agentkit._inbox.notifying import send_notifications
 from agentkit._inbox.reviews import Listed, Reviews
@@ -31,8 +31,6 @@ from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread, ledger_of, thread_config
 from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, ThreadView
-
-logger = logging.getLogger("agentkit")
 
 MAX_PAGE = 1_000
 MAX_NAME = 200

@@ -1,20 +1,17 @@
 """Send what reviews have to announce: at least once, as each is struck off after it is sent."""
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from agentkit._errors import StaleAnswerError
+from agentkit._errors import StaleAnswerError, logger
 from agentkit._inbox.reviews import Listed, Reviews
 from agentkit._ledger import sql
 from agentkit._ledger.record import Question, now, timestamp
 from agentkit._steps import Steps, blocking, users_function
 from agentkit.hitl._types import InboxEvent
-
-logger = logging.getLogger("agentkit")
 
 
 def send_notifications(

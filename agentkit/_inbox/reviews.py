@@ -1,6 +1,5 @@
 """One agent's questions for staff, across threads. No lock is needed, so none waits for a run."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import replace
@@ -8,15 +7,13 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-from agentkit._errors import StaleAnswerError
+from agentkit._errors import StaleAnswerError, logger
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, empty_seats, person, standing, timestamp
 from agentkit._ledger.store import ThreadStore, database_of, load_record
 from agentkit._upstream import Graph, without_the_call
 from agentkit.hitl._types import Review, UnknownCall
 from agentkit.hitl._view import approval_of
-
-logger = logging.getLogger("agentkit")
 
 Cursor = tuple[datetime, str]
 """A place in a list: the time that it is ordered by, and the id."""

@@ -4,7 +4,8 @@ import re
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from agentkit._messages import EDIT_KEY, signed_status, users_messages
+from agentkit import _marks as marks
+from agentkit._messages import signed_status, users_messages
 from agentkit.testing import FixedReply, tool_call
 
 # Each in English and in Chinese.
@@ -78,6 +79,6 @@ def _report(prompt: list[BaseMessage], result: ToolMessage, words: dict[str, str
     # An unknown outcome has error status too, but the call may have taken effect.
     status = signed_status(result) or ("ok", "error")[result.status == "error"]
     call = next(m for m in reversed(prompt) if isinstance(m, AIMessage)).tool_calls[-1]
-    yuan = result.response_metadata.get(EDIT_KEY, call["args"]).get("yuan", 0)
+    yuan = result.response_metadata.get(marks.EDITED, call["args"]).get("yuan", 0)
     said = words.get(f"{call['name']} {status}") or words.get(call["name"], words["help"])
     return said.format(yuan=f"{yuan:,.2f}".removesuffix(".00"))

@@ -14,9 +14,10 @@ from langgraph.pregel import Pregel
 from langgraph.runtime import ExecutionInfo
 from langgraph.types import PregelTask
 
+from agentkit import _marks as marks
 from agentkit._calls.call import CANCELLED_OPEN, CANCELLED_UNRUN, IN_REVIEW, Call, Origin
 from agentkit._ledger.record import CallRecord
-from agentkit._messages import DELIVERY_SOURCE, OUTCOME_KEY, error_message, latest_calls
+from agentkit._messages import error_message, latest_calls
 from agentkit._steps import Steps
 from agentkit._text import plain
 from agentkit._upstream import (
@@ -68,7 +69,10 @@ def _handed_up(state: GraphState, task: PregelTask, child: GraphState) -> Writes
 def _cancelled(call: ToolCall, unrun: bool) -> ToolMessage:
     message = error_message(call, CANCELLED_UNRUN if unrun else CANCELLED_OPEN)
     executed_args = None if unrun else plain(call["args"])
-    message.response_metadata[OUTCOME_KEY] = {"status": "cancelled", "executed_args": executed_args}
+    message.response_metadata[marks.OUTCOME] = {
+        "status": "cancelled",
+        "executed_args": executed_args,
+    }
     message.id = str(uuid4())  # stored as it is, with no reducer to name it
     return message
 
@@ -85,12 +89,12 @@ def delivery_messages(record: CallRecord) -> list[Any]:
     question = record.detached
     assert question is not None
     text = f"{_NOTES[question.kind].format(record.name)} Its result follows. Tell the user."
-    note = add_notification_metadata(HumanMessage(text, id=str(uuid4())), source=DELIVERY_SOURCE)
+    note = add_notification_metadata(HumanMessage(text, id=str(uuid4())), source=marks.DELIVERY)
     is_proposed = question.kind == "review" and record.proposed_args is not None
     args: Any = record.proposed_args if is_proposed else question.args
     call = ToolCall(name=record.name, args=args, id=question.delivery_id, type="tool_call")
-    marks = {DELIVERY_SOURCE: record.key}
-    return [note, AIMessage("", tool_calls=[call], id=str(uuid4()), response_metadata=marks)]
+    metadata = {marks.DELIVERY: record.key}
+    return [note, AIMessage("", tool_calls=[call], id=str(uuid4()), response_metadata=metadata)]
 
 
 def told_without_a_run(record: CallRecord, view: ThreadView) -> Steps[dict[str, Any]]:

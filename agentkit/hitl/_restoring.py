@@ -1,14 +1,9 @@
 """A ledger that was lost, or restored from a backup, knows less than the thread's checkpoints."""
 
+from agentkit import _marks as marks
 from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, delivery_id
-from agentkit._messages import (
-    APPROVED_KEY,
-    DELIVERY_SOURCE,
-    REVIEW_KEY,
-    latest_calls,
-    signed_status,
-)
+from agentkit._messages import latest_calls, signed_status
 from agentkit.hitl._view import ThreadView
 
 
@@ -16,14 +11,14 @@ def learn_from_the_thread(record: CallRecord, view: ThreadView, *, is_behind: bo
     """Note a result that the thread shows. If it has lost the call, the outcome is unknown."""
     messages, result, is_found = view.top.messages, None, False
     for n, reply in enumerate(messages):
-        is_delivery = reply.response_metadata.get(DELIVERY_SOURCE) == record.key
+        is_delivery = reply.response_metadata.get(marks.DELIVERY) == record.key
         if is_delivery or (reply.id and reply.id == record.reply_id):
             ends = (i for i, each in enumerate(messages) if i > n and each.type == "ai")
             calls = latest_calls(messages[n : next(ends, None)])
             its = (r for call, r in calls if is_delivery or call["id"] == record.tool_call_id)
             result, is_found = next(its, None), True
     question = next(each for each in reversed(record.questions) if each.asker)
-    if result and APPROVED_KEY in result.response_metadata:
+    if result and marks.APPROVED in result.response_metadata:
         record.attempt = {"status": "finished", "args": question.args, "result": result}
     elif (is_behind and not is_found) or (result and signed_status(result) == "unknown"):
         record.attempt = {"status": "unknown", "args": question.args}
@@ -37,9 +32,9 @@ def tell_of_lost_reviews(view: ThreadView) -> None:
     """The thread says that they are with staff, but no inbox lists them. It may block."""
     store, waiting = view.store, {}
     for message in view.top.messages:
-        if key := message.response_metadata.get(REVIEW_KEY):
+        if key := message.response_metadata.get(marks.SENT_FOR_REVIEW):
             waiting[key] = message
-        waiting.pop(message.response_metadata.get(DELIVERY_SOURCE), None)
+        waiting.pop(message.response_metadata.get(marks.DELIVERY), None)
     store.read(sql.READ_KEYS, list(waiting))
     for key in waiting.keys() - store.records.keys():
         name, question_id = str(waiting[key].name), key.replace("-", "")

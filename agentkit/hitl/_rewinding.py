@@ -4,15 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
+from agentkit import _marks as marks
 from agentkit._errors import AgentConfigError, NotAllowedError
 from agentkit._ledger import sql
-from agentkit._messages import (
-    APPROVED_KEY,
-    DELIVERY_SOURCE,
-    OUTCOME_KEY,
-    message_in,
-    users_messages,
-)
+from agentkit._messages import message_in, users_messages
 from agentkit._text import shorten
 from agentkit.hitl._view import ThreadView
 
@@ -35,7 +30,7 @@ def removed_from(view: ThreadView, message_id: str | None) -> list[BaseMessage]:
     earlier = _proposed_in(view.top.messages[: -len(dropped)])
     spared: set[int] = set()
     for n, message in enumerate(dropped):
-        if isinstance(message, AIMessage) and DELIVERY_SOURCE in message.response_metadata:
+        if isinstance(message, AIMessage) and marks.DELIVERY in message.response_metadata:
             call = (message.tool_calls[0]["name"], message.tool_calls[0]["args"])
             if call in earlier or call not in _proposed_in(dropped[:n]):
                 spared |= {n - 1, n, n + 1}  # with its note and its result
@@ -44,7 +39,7 @@ def removed_from(view: ThreadView, message_id: str | None) -> list[BaseMessage]:
 
 def _proposed_in(messages: Sequence[BaseMessage]) -> list[tuple[str, object]]:
     replies = (m for m in messages if isinstance(m, AIMessage))
-    own = (m for m in replies if DELIVERY_SOURCE not in m.response_metadata)
+    own = (m for m in replies if marks.DELIVERY not in m.response_metadata)
     return [(call["name"], call["args"]) for reply in own for call in reply.tool_calls]
 
 
@@ -61,9 +56,9 @@ def _effects(view: ThreadView, dropped: list[BaseMessage]) -> Iterator[str]:
     yield from (pause.call.name for pause in view.pauses if pause.follows_an_approval)
     results = [message for message in dropped if isinstance(message, ToolMessage)]
     for result in results:
-        outcome = result.response_metadata.get(OUTCOME_KEY, {})
+        outcome = result.response_metadata.get(marks.OUTCOME, {})
         has_run = outcome.get("decision") and outcome.get("executed_args") is not None
-        if has_run or APPROVED_KEY in result.response_metadata:
+        if has_run or marks.APPROVED in result.response_metadata:
             yield result.name or "a tool"
     # Only the ledger knows of a sub-agent's calls, and of one that is still to get its result.
     turns = {message.id for message in dropped}

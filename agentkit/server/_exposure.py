@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from agentkit._messages import EDIT_KEY, OUTCOME_KEY, OWN_WORDS_KEY
+from agentkit import _marks as marks
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
 from agentkit.hitl._view import ThreadView
@@ -40,10 +40,12 @@ class Exposure:
 
     def text_of(self, message: BaseMessage) -> str:
         """A message's text, without a note on an edit, what staff wrote, or an exception."""
-        if plainly := _instead_of_note(message.response_metadata.get(OUTCOME_KEY)):
+        if plainly := _instead_of_note(message.response_metadata.get(marks.OUTCOME)):
             return plainly
         text = str(message.text)
-        if EDIT_KEY in message.response_metadata:  # by its mark, as a tool could write these words
+        if (
+            marks.EDITED in message.response_metadata
+        ):  # by its mark, as a tool could write these words
             text = text.split("\n\nTool response:", 1)[-1].removeprefix("\n")
         if self.errors:
             return text
@@ -79,9 +81,9 @@ class Exposure:
 def _may_quote_an_exception(message: ToolMessage) -> bool:
     if message.status != "error" or is_a_decision(message):
         return False
-    if outcome := message.response_metadata.get(OUTCOME_KEY):
+    if outcome := message.response_metadata.get(marks.OUTCOME):
         return bool(outcome.get("status", "error") == "error")
-    return OWN_WORDS_KEY not in message.response_metadata
+    return marks.OWN_WORDS not in message.response_metadata
 
 
 def _instead_of_note(outcome: Any) -> str | None:
@@ -98,7 +100,7 @@ def _without_staff_notes(state: Any) -> Any:
         return state
     metadata = state.get("response_metadata")
     if fixed := _instead_of_note(
-        metadata.get(OUTCOME_KEY) if isinstance(metadata, dict) else state
+        metadata.get(marks.OUTCOME) if isinstance(metadata, dict) else state
     ):
         return state | {key: fixed for key in ("content", "result", "error") if state.get(key)}
     return {key: _without_staff_notes(part) for key, part in state.items()}

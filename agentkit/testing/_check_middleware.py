@@ -16,7 +16,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
 from agentkit import AgentConfigError, Conversation, create_agent, create_middleware
-from agentkit._messages import OUTCOME_KEY, every_call
+from agentkit import _marks as marks
+from agentkit._messages import every_call
 from agentkit._steps import Steps, pass_on, users_function
 from agentkit._text import describe, plain, printable, shorten
 from agentkit._upstream import Graph, Middleware
@@ -246,7 +247,7 @@ def _pause(agent: _TestAgent) -> None:
         _results(turn)
         return
     # ApprovalMiddleware ends an approved tool that pauses itself, and says so on the result.
-    was_ended = any(OUTCOME_KEY in result.response_metadata for result in _results(turn).values())
+    was_ended = any(marks.OUTCOME in result.response_metadata for result in _results(turn).values())
     if agent.looked_up and not was_ended:
         raise _Broke("the tool paused, but the run did not")
 

@@ -33,6 +33,9 @@ _LIMITS = {
     **dict.fromkeys(("qwen3.7-plus", "qwen3.8-max", "qwen3.8-flash"), (868_928, 131_072)),
     # Except here: this is the limit that the service's own errors report.
     "qwen-max": (30_720, 8_192),
+    # Retired. Without limits, a program that names one could not start and reach its fallback.
+    "qwen-turbo": (983_616, 16_384),
+    "qwen3-max": (196_608, 65_536),
 }
 _MULTIMODAL = re.compile(
     r"-vl\b|-omni\b|^qvq|^qwen3\.[5-8]-(plus|flash|\d+b)|^qwen(3\.8-max|3\.7-max-2026-06-08|4-)"

@@ -6,11 +6,7 @@ from functools import cache
 from itertools import takewhile
 from typing import Any
 
-from langchain_core.messages import (
-    AIMessage,
-    MessageLikeRepresentation,
-    convert_to_messages,
-)
+from langchain_core.messages import AIMessage, MessageLikeRepresentation, convert_to_messages
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
 # <|im_start|>, the role, a line break, <|im_end|> and another line break.

@@ -1,9 +1,7 @@
 """Tools that run in the browser."""
 
-import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Annotated, Any, NotRequired, Self
 
 from langchain.agents.middleware import AgentState, ModelRequest, ToolCallRequest
@@ -15,24 +13,23 @@ from pydantic import ValidationError
 
 from ..._calls.call import Call, current_run
 from ..._calls.gate import Gate, WrapsToolCalls
-from ..._errors import AgentConfigError, HookMistakeError
+from ..._errors import AgentConfigError, HookMistakeError, logger
 from ..._json_schema import IN_PAGE, mismatches
 from ..._messages import ToolResult, error_message, with_call_ids
 from ..._model_calls import (
+    ModelSteps,
     WrapsModelCalls,
     is_about_signatures,
     is_refused_request,
     permitted,
     tool_name,
+    with_state,
 )
-from ..._steps import Steps, Wait, arun, pass_on, run
+from ..._steps import Steps, arun, blocking, pass_on, run
 from ..._upstream import Graph, backend_tools
-from .._model_turn import ModelSteps, with_state
 from ._definitions import Definition as Definition
 from ._definitions import name_clash
 from ._definitions import read_definitions as read_definitions
-
-logger = logging.getLogger("agentkit")
 
 
 class JustDeclared(list[Definition]):
@@ -173,7 +170,7 @@ class _ClientTool(BaseTool):
         call_id, question = call.proposed["id"], call.client_question
         if question:
             answer = question.answer
-        elif problems := (yield Wait(partial(mismatches, self.args_schema, args))):
+        elif problems := (yield blocking(mismatches, self.args_schema, args)):
             call.has_run, call.executed_args = False, None
             answer = {"error": f"Invalid arguments for {self.name}: {'; '.join(problems)}"}
         else:

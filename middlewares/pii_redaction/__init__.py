@@ -19,13 +19,12 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel
 
-from ..._model_calls import WrapsModelCalls, is_signed_thought
+from ..._model_calls import ModelSteps, WrapsModelCalls, is_signed_thought, with_state
 from ..._options import is_plain_function, require
 from ..._placement import Placement, Placements
 from ..._state import PRIVATE, latest
-from ..._steps import Wait
+from ..._steps import blocking
 from ..._upstream import is_dynamic_prompt
-from .._model_turn import ModelSteps, with_state
 from ._detection import Span, detect_pii
 
 __all__ = ["PIIRedactionMiddleware", "detect_pii"]
@@ -88,7 +87,7 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         stored = request.state.get("pii_salt")
         salt = str(stored or secrets.token_hex(16))
         placeholders = _Placeholders(salt, self._detector)
-        response = yield (yield Wait(partial(_redacted, request, placeholders)))
+        response = yield (yield blocking(_redacted, request, placeholders))
         return with_state(_restored(response, placeholders), {} if stored else {"pii_salt": salt})
 
 

@@ -14,10 +14,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 
 from agentkit import AgentConfigError, create_middleware
-from agentkit.middlewares import (
-    ClientToolMiddleware,
-    PIIRedactionMiddleware,
-)
+from agentkit.middlewares import ClientToolMiddleware, PIIRedactionMiddleware
 from agentkit.testing import ScriptedModel, tool_call
 from tests.hitl.bank import in_workflow
 from tests.server.site import LOCATE, PAY, WEATHER, Site, explode, serve

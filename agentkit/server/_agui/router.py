@@ -1,6 +1,5 @@
 """The AG-UI route, and beside it what a user's thread has with staff."""
 
-import logging
 from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from agentkit._errors import AgentConfigError, ThreadBusyError
+from agentkit._errors import AgentConfigError, ThreadBusyError, logger
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, empty_seats
 from agentkit._ledger.store import ThreadStore
@@ -24,8 +23,6 @@ from agentkit.server._agui.run import Run
 from agentkit.server._exposure import Exposure
 from agentkit.server._http import Identify, call_with, identity_of, read_body
 from agentkit.server._runtime import AsyncCheck
-
-logger = logging.getLogger("agentkit")
 
 MAX_CONTEXT_CHARACTERS = 20_000
 # Each shows that the agent has one of the pack's layers around its model calls.

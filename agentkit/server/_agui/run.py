@@ -1,9 +1,7 @@
 """One AG-UI run: hold the thread, act on what is new, and report where it stands."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any
 from uuid import UUID
 
@@ -14,9 +12,15 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphDrained
 
-from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
+from agentkit._errors import (
+    InvalidAnswerError,
+    NotAllowedError,
+    StaleAnswerError,
+    ThreadBusyError,
+    logger,
+)
 from agentkit._model_calls import is_refused_request
-from agentkit._steps import Steps, Wait
+from agentkit._steps import Steps, blocking
 from agentkit._text import describe, to_json
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
@@ -29,8 +33,6 @@ from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript
 from agentkit.server._exposure import stored_messages
 from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel
-
-logger = logging.getLogger("agentkit")
 
 _NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
@@ -104,7 +106,7 @@ class Run(StreamingResponse):
         yield from self._begin((yield from thread.hold()))
         failure: ui.RunErrorEvent | None = None
         try:
-            added = yield Wait(partial(Additions, self._before, self._user, self._options))
+            added = yield blocking(Additions, self._before, self._user, self._options)
             for warning in added.warnings[:_MAX_WARNINGS]:
                 logger.warning("%s", warning)
                 self._emit(ui.CustomEvent(name="warning", value=warning))
@@ -114,7 +116,7 @@ class Run(StreamingResponse):
             if is_refused_request(error) and not (view.pending or view.with_staff):
                 view = yield from thread.end(view)  # or each reload would send it again
         now = yield from self._transcript(view)
-        snapshot = yield Wait(partial(Snapshot, self._before, now))
+        snapshot = yield blocking(Snapshot, self._before, now)
         events = [*self._live.finish(now, snapshot), *snapshot.events]
         if failure:
             is_mendable = failure.code in ("invalid_answer", "interrupt_open") and now.interrupts
@@ -152,7 +154,7 @@ class Run(StreamingResponse):
                 view = yield from thread.end(view)
             # Before the turn, which may summarize its own message and then die.
             ids, checkpoint_id = [str(m.id) for m in added.messages], view.top.checkpoint_id or ""
-            yield Wait(partial(thread.store.receive, ids, checkpoint_id))
+            yield blocking(thread.store.receive, ids, checkpoint_id)
             view = yield from thread.start(view, given)
         elif added.abandons:
             view = yield from thread.end(view)

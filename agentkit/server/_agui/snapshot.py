@@ -10,7 +10,8 @@ from typing import Any
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
 
-from agentkit._messages import EDIT_KEY, OUTCOME_KEY, signed_status, users_messages
+from agentkit import _marks as marks
+from agentkit._messages import signed_status, users_messages
 from agentkit._text import shorten, to_json
 from agentkit._upstream import reports_a_call_limit
 from agentkit.server._agui.attachments import shown_messages, text_in
@@ -118,17 +119,17 @@ def _is_from_a_guard(reply: AIMessage) -> bool:
 
 def _edited_args(result: ToolMessage) -> dict[str, Any] | None:
     """What the tool ran with, if a person edited its call."""
-    marks = result.response_metadata
-    outcome = marks.get(OUTCOME_KEY, {})
-    if EDIT_KEY in marks:
-        return dict(marks[EDIT_KEY])
+    metadata = result.response_metadata
+    outcome = metadata.get(marks.OUTCOME, {})
+    if marks.EDITED in metadata:
+        return dict(metadata[marks.EDITED])
     is_edited = any(each["decision"] == "edit" for each in outcome.get("decisions", ()))
     return outcome.get("executed_args") if is_edited else None
 
 
 def _metadata_of(result: ToolMessage) -> dict[str, Any] | None:
     """How a call ended, as data, so that a page need not show words meant for the model."""
-    outcome = result.response_metadata.get(OUTCOME_KEY, {})
+    outcome = result.response_metadata.get(marks.OUTCOME, {})
     is_users_no = outcome.get("status") == "rejected" and "review_id" not in outcome
     ending = {
         "status": outcome.get("status"),

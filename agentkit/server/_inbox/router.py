@@ -1,6 +1,5 @@
 """The reviewer's page and its JSON API."""
 
-import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -14,7 +13,7 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
 
-from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
 from agentkit._inbox.inbox import MAX_NAME, MAX_PAGE, Inbox
 from agentkit._inbox.reviews import Listed
 from agentkit._options import require, seconds
@@ -23,8 +22,6 @@ from agentkit._text import MAX_ANSWER_BYTES, explain
 from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.worker import Worker
-
-logger = logging.getLogger("agentkit")
 
 _PAGE = Path(__file__).parents[1] / "page"
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}

@@ -1,7 +1,6 @@
 """Carry out an inbox's decisions and sweeps, and let them end before the app does."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -10,12 +9,11 @@ from typing import Any, TypeVar
 
 from fastapi.concurrency import run_in_threadpool
 
+from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
 from agentkit._steps import Steps, arun, run, users_loop
 from agentkit.hitl._running import start_task
 from agentkit.server._runtime import AsyncCheck, is_shutting_down, uvicorn_server, wait_or_cancel
-
-logger = logging.getLogger("agentkit")
 
 T = TypeVar("T")
 
