@@ -86,29 +86,12 @@ def create_agent(
         )
         ```
     """
-
     middleware, tools = list(middleware), tools and list(tools)
+    given = {name: value for name, value in locals().items() if name not in ("strict", "options")}
 
     def build(stack: Sequence[Any]) -> Any:
-        create: Any = langchain.agents.create_agent  # whose overloads this signature joins
-        return create(
-            model,
-            tools,
-            system_prompt=system_prompt,
-            middleware=[*_guards_for(middleware, tools), *stack],
-            response_format=response_format,
-            state_schema=state_schema,
-            context_schema=context_schema,
-            checkpointer=checkpointer,
-            store=store,
-            interrupt_before=interrupt_before,
-            interrupt_after=interrupt_after,
-            debug=debug,
-            name=name,
-            cache=cache,
-            transformers=transformers,
-            **options,
-        )
+        given["middleware"] = [*_guards_for(middleware, tools), *stack]
+        return langchain.agents.create_agent(**given, **options)
 
     agent = build_checked(build, middleware, state_schema) if strict else build(middleware)
     reserve_backend_names(agent)

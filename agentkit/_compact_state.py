@@ -10,8 +10,7 @@ from langchain_core.messages import AnyMessage, BaseMessage, RemoveMessage, conv
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.graph.message import add_messages
 
-from agentkit._state import PRIVATE
-from agentkit._upstream import is_a_summary
+from agentkit._upstream import PRIVATE, is_a_summary
 from agentkit.middlewares.audit import append_writes, bound_of
 
 _FEWEST_UPDATES_PER_SNAPSHOT = 100
@@ -44,9 +43,8 @@ class _TrailDeltas(Deltas):
         """Summarizing does not shorten the trail, whose replay would then be most of a turn."""
         if bound_of(items):
             return _interval_if_bounded(items)
-        return max(
-            min(super()._interval(items), 2 * _FEWEST_UPDATES_PER_SNAPSHOT), len(items) // 10
-        )
+        capped = min(super()._interval(items), 2 * _FEWEST_UPDATES_PER_SNAPSHOT)
+        return max(capped, len(items) // 10)
 
 
 def _interval_if_bounded(items: list[Any]) -> int:

@@ -26,6 +26,10 @@ _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _MISREAD = re.compile(r"\\[pPu]\{|\\[AZz]")
 
 
+def object_of(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": required | optional, "required": list(required)}
+
+
 def mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = True) -> list[str]:
     """The first few ways in which a value breaks a schema."""
     return [text for text, _ in field_mismatches(schema, value, quote_values=quote_values)]

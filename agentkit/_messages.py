@@ -22,6 +22,7 @@ from langgraph.types import Command, Overwrite
 from agentkit import _marks as marks
 
 ToolResult: TypeAlias = ToolMessage | Command[Any]
+Pairs: TypeAlias = list[tuple[ToolCall, ToolMessage | None]]
 
 
 def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
@@ -34,7 +35,7 @@ def turn_of(messages: Sequence[BaseMessage]) -> str | None:
     return next((m.id for m in reversed(messages) if isinstance(m, HumanMessage)), None)
 
 
-def latest_calls(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:
+def latest_calls(messages: Sequence[BaseMessage]) -> Pairs:
     """The calls of the latest model reply, each with its result if it has one."""
     for position in range(len(messages) - 1, -1, -1):
         reply = messages[position]
@@ -44,16 +45,14 @@ def latest_calls(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMe
     return []
 
 
-def every_call(messages: Sequence[BaseMessage]) -> list[tuple[ToolCall, ToolMessage | None]]:
+def every_call(messages: Sequence[BaseMessage]) -> Pairs:
     """The calls of every reply, each with its result if it has one."""
     starts = [position for position, m in enumerate(messages) if isinstance(m, AIMessage)]
     turns = (messages[start:end] for start, end in pairwise([*starts, len(messages)]))
     return [pair for turn in turns for pair in latest_calls(turn)]
 
 
-def pair_calls(
-    calls: list[ToolCall], results: list[ToolMessage]
-) -> list[tuple[ToolCall, ToolMessage | None]]:
+def pair_calls(calls: list[ToolCall], results: list[ToolMessage]) -> Pairs:
     paired: dict[int, ToolMessage] = {}
     # Ids can repeat within a reply, so matches that agree on the name too go first.
     for by_name in (True, False):
@@ -86,10 +85,14 @@ def result_for(call: ToolCall, text: str, status: str) -> ToolMessage:
     return ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status=status)
 
 
+def reasoning_in(message: BaseMessage) -> str:
+    blocks = (block for block in message.content_blocks if block["type"] == "reasoning")
+    return "".join(block.get("reasoning") or "" for block in blocks)
+
+
 def signed_status(message: BaseMessage) -> str | None:
     """The status that the pack put on a message, if it wrote the message."""
-    status: str | None = message.response_metadata.get(marks.OUTCOME, {}).get("status")
-    return status
+    return cast("str | None", message.response_metadata.get(marks.OUTCOME, {}).get("status"))
 
 
 def message_in(result: Any, call_id: str | EllipsisType | None) -> ToolMessage | None:

@@ -1,6 +1,5 @@
 """What the pack's middleware shares around a model call."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +13,6 @@ from langchain.agents.middleware import (
     ModelResponse,
 )
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
-from langchain_core.exceptions import ContextOverflowError, ModelError, ModelInvalidRequestError
 from langchain_core.messages import AIMessage, HumanMessage, add_notification_metadata
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
@@ -22,9 +20,9 @@ from langgraph.types import Command
 
 from agentkit import _marks as marks
 from agentkit._calls.call import current_run, note_new_replies
-from agentkit._errors import AgentConfigError, LimitExceededError
+from agentkit._errors import LimitExceededError
 from agentkit._steps import Steps, arun, blocking, pass_on, run
-from agentkit._upstream import came_from_a_tool, is_inside_a_tool
+from agentkit._upstream import is_inside_a_tool
 
 ModelSteps: TypeAlias = Steps[ModelCallResult[Any]]
 
@@ -96,16 +94,8 @@ def offering_only(allows: Callable[[str], bool]) -> Iterator[None]:
 def permitted(tools: Sequence[Tool]) -> Steps[list[Tool]]:
     if not tools or not (filters := _filters.get()):
         return list(tools)
-    kept: list[Tool] = yield blocking(
-        lambda: [tool for tool in tools if all(allows(tool_name(tool)) for allows in filters)]
-    )
-    return kept
-
-
-# Gemini answers a wrong key with a 400, as Anthropic does an empty account.
-_ABOUT_THE_ACCOUNT = re.compile(
-    r"API_KEY_INVALID|API key (not valid|not found|expired)|credit balance is too low", re.I
-)
+    kept = (tool for tool in tools if all(allows(tool_name(tool)) for allows in filters))
+    return list((yield blocking(list, kept)))
 
 
 @contextmanager
@@ -134,43 +124,10 @@ def refuse_model_call(request: ModelRequest[Any], reason: str) -> ModelResponse[
     # An agent that owes a structured response would ask again for ever, or end without one.
     if request.response_format is not None:
         raise LimitExceededError(reason)
-    return ModelResponse(
-        [AIMessage(reason, response_metadata={marks.OUTCOME: {"status": "refused"}})]
-    )
+    reply = AIMessage(reason, response_metadata={marks.OUTCOME: {"status": "refused"}})
+    return ModelResponse([reply])
 
 
 def refusal_in(response: ModelResponse[Any]) -> str | None:
     signed = (m for m in response.result if isinstance(m, AIMessage))
     return next((str(m.text) for m in signed if marks.OUTCOME in m.response_metadata), None)
-
-
-def is_refused_request(error: BaseException) -> bool:
-    """Whether the provider refused what it was sent, and would again. No outage or key is that."""
-    if came_from_a_tool(error) or _ABOUT_THE_ACCOUNT.search(str(error)):
-        return False
-    if isinstance(error, ModelError):
-        is_about_the_request = isinstance(error, ModelInvalidRequestError | ContextOverflowError)
-        return is_about_the_request and not isinstance(error, AgentConfigError)
-    return getattr(error, "status_code", None) in (400, 413, 415, 422)
-
-
-_THOUGHTS = ("thinking", "redacted_thinking", "reasoning", "reasoning_content")
-_COMPLAINT = re.compile(r"thought.?signature|thinking\W+blocks?\b|reasoning_content", re.IGNORECASE)
-
-
-def is_signed_thought(block: object) -> bool:
-    """In a provider's own shape or in LangChain's standard one."""
-    if not isinstance(block, dict):
-        return False
-    kind = block.get("type")
-    if kind == "non_standard":
-        return is_signed_thought(block.get("value"))
-    if kind not in _THOUGHTS:
-        return False
-    holders = (each for each in (block, block.get("extras"), block.get(kind)) if type(each) is dict)
-    return kind == "redacted_thinking" or any(each.get("signature") for each in holders)
-
-
-def is_about_signatures(error: BaseException) -> bool:
-    """Whether a request was refused for a signed thought that is missing or no longer fits."""
-    return is_refused_request(error) and bool(_COMPLAINT.search(str(error)))

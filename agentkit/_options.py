@@ -1,7 +1,7 @@
 """Check the options that several middleware take."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from datetime import timedelta
 from typing import Any
 from uuid import UUID
@@ -31,6 +31,18 @@ def accepts(function: Any, count: int) -> bool:
 def require(holds: object, option: str, expected: str) -> None:
     if not holds:
         raise AgentConfigError(f"{option} must be {expected}.")
+
+
+def require_function(value: object, option: str, *parameters: str) -> None:
+    expected = f"a function of ({', '.join(parameters)}), not an async one"
+    require(is_plain_function(value, takes=len(parameters)), option, expected)
+
+
+def read_names(given: Any, option: str, expected: str) -> tuple[str, ...]:
+    """Lone text would be read letter by letter."""
+    is_list = isinstance(given, Collection) and not isinstance(given, str)
+    require(is_list and all(isinstance(each, str) and each for each in given), option, expected)
+    return tuple(given)
 
 
 def is_count(value: object, *, least: int) -> bool:

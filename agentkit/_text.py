@@ -2,6 +2,8 @@
 
 import json
 import unicodedata
+from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,7 +11,7 @@ from pydantic_core import to_jsonable_python
 
 # Controls move the cursor; format characters reorder or hide what a reviewer reads.
 _UNPRINTABLE = frozenset({"Cc", "Cf", "Cs", "Zl", "Zp"})
-_KEPT = "\n\u200d"  # U+200D joins emoji
+_KEPT = {"\n", "\u200d"}  # U+200D joins emoji
 
 
 def plain(value: Any) -> Any:
@@ -22,6 +24,18 @@ def plain(value: Any) -> Any:
 
 def to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def json_or(text: str, default: Any = None) -> Any:
+    """Raw line breaks inside strings are accepted, as they are by LangChain."""
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return default
+
+
+def did_you_mean(name: object, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(name), known, 1))
 
 
 def shorten(text: str, limit: int) -> str:
@@ -39,12 +53,8 @@ def explain(error: ValidationError) -> str:
 
 def printable(text: str) -> str:
     """`text` with every character that a terminal would obey spelled out as an escape."""
-    return "".join(
-        ascii(char)[1:-1]
-        if unicodedata.category(char) in _UNPRINTABLE and char not in _KEPT
-        else char
-        for char in text
-    )
+    obeyed = {char for char in set(text) - _KEPT if unicodedata.category(char) in _UNPRINTABLE}
+    return text.translate({ord(char): ascii(char)[1:-1] for char in obeyed})
 
 
 MAX_ANSWER_BYTES = 1024 * 1024
@@ -59,7 +69,8 @@ def checked_json(
     level: list[Any] = [value]
     seen = 0
     for _ in range(max_depth + 1):
-        nested = [v.values() if isinstance(v, dict) else v for v in level if _has_parts(v)]
+        holders = (each for each in level if isinstance(each, dict | list | tuple))
+        nested = [each.values() if isinstance(each, dict) else each for each in holders]
         if (seen := seen + sum(len(parts) for parts in nested)) > max_bytes:
             raise ValueError(too_large)
         level = [part for parts in nested for part in parts]
@@ -75,7 +86,3 @@ def checked_json(
     if len(data) > max_bytes:
         raise ValueError(too_large)
     return data.decode()
-
-
-def _has_parts(value: object) -> bool:
-    return isinstance(value, dict | list | tuple)

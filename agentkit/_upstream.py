@@ -5,6 +5,7 @@ Each assumption has a test in tests/test_upstream.py, so that no upgrade breaks 
 
 import logging
 import re
+import typing
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -12,19 +13,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from types import new_class
-from typing import (
-    Annotated,
-    Any,
-    NoReturn,
-    NotRequired,
-    Self,
-    TypeAlias,
-    TypeVar,
-    cast,
-    get_args,
-    get_origin,
-    get_type_hints,
-)
+from typing import Annotated, Any, NoReturn, NotRequired, Self, TypeAlias, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 from langchain.agents.middleware.types import OmitFromSchema
@@ -111,6 +100,15 @@ def model_turn_end(graph: Graph) -> str:
     return next((name for name in graph.nodes if name.endswith(".after_model")), MODEL_NODE)
 
 
+OUTPUT_ONLY = OmitFromSchema(output=False)
+PRIVATE = OmitFromSchema()
+
+
+def latest(_: Any, new: Any) -> Any:
+    """A reducer under which parallel writes are no error."""
+    return new
+
+
 class _Mark(UntrackedValue[bool]):
     """It is never written, so every run can share the one object."""
 
@@ -128,7 +126,7 @@ def marking(layer: "Middleware", base: type = dict) -> type:
     channel = _Mark(bool)
     channel.layer = layer
     name = layer.name if base is dict else type(layer).__name__
-    keys = {f"agentkit[{name}]": NotRequired[Annotated[bool, OmitFromSchema(), channel]]}
+    keys = {f"agentkit[{name}]": NotRequired[Annotated[bool, PRIVATE, channel]]}
     marked: type = TypedDict("Marked", keys)  # type: ignore[misc]
     return marked if base is dict else new_class(base.__name__, (marked, base))
 
@@ -186,7 +184,7 @@ class StandIn:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return cast("type", self._stand_in[1])
+        return typing.cast("type", self._stand_in[1])
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_stand_in"][0], name)
@@ -212,11 +210,8 @@ def overlaid(original: T, **methods: Any) -> T:
 
 def fires_callbacks(tool: BaseTool) -> bool:
     """Whether `on_tool_start` is sure to come before the tool's own code."""
-    return all(
-        getattr(getattr(tool, method), "__func__", None)
-        in [getattr(kind, method) for kind in (BaseTool, StructuredTool, Tool)]
-        for method in WAYS_IN
-    )
+    stock = [getattr(kind, way) for kind in (BaseTool, StructuredTool, Tool) for way in WAYS_IN]
+    return all(getattr(getattr(tool, way), "__func__", None) in stock for way in WAYS_IN)
 
 
 def runs_on_a_thread(tool: BaseTool) -> bool:
@@ -245,15 +240,15 @@ def injected_parameters(tool: BaseTool) -> Mapping[str, Any]:
 def _injected(schema: Any, function: Any) -> Mapping[str, Any]:
     hints: dict[str, Any] = {}
     with suppress(NameError, TypeError):
-        hints |= get_type_hints(function, include_extras=True)
+        hints |= typing.get_type_hints(function, include_extras=True)
     hints |= get_all_basemodel_annotations(schema) if schema else {}
     marks = {name: ToolRuntime if name == "runtime" else _mark(h) for name, h in hints.items()}
     return {name: mark for name, mark in marks.items() if mark}
 
 
 def _mark(hint: Any) -> Any:
-    for part in (get_origin(hint) or hint, *get_args(hint)):
-        kind = get_origin(part) or (part if isinstance(part, type) else type(part))
+    for part in (typing.get_origin(hint) or hint, *typing.get_args(hint)):
+        kind = typing.get_origin(part) or (part if isinstance(part, type) else type(part))
         if isinstance(kind, type) and issubclass(kind, ToolRuntime):
             return ToolRuntime
         if isinstance(kind, type) and issubclass(kind, InjectedToolArg):
@@ -338,8 +333,7 @@ def running_agent_name() -> str:
 
 
 def running_channels() -> Mapping[str, Any]:
-    channels: Mapping[str, Any] = get_config()["configurable"]["__pregel_read"].args[1]
-    return channels
+    return typing.cast("Mapping[str, Any]", get_config()["configurable"]["__pregel_read"].args[1])
 
 
 def own_tool_call() -> list[ToolCall]:
@@ -356,15 +350,13 @@ def calls_up_to(sends: Sequence[Any], index: int) -> list[ToolCall]:
 
 
 def tool_call_id_in_tool() -> str | None:
-    call_id: str | None = get_config().get("metadata", {}).get("lc_tool_call_id")
-    return call_id
+    return get_config().get("metadata", {}).get("lc_tool_call_id")
 
 
 def lone_call(task_input: Any) -> ToolCall | None:
     match task_input:
         case [{"type": "tool_call"}]:
-            call: ToolCall = task_input[0]
-            return call
+            return typing.cast("ToolCall", task_input[0])
     return None
 
 

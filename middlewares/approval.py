@@ -14,6 +14,7 @@ from langgraph.runtime import get_runtime
 from langgraph.types import Command
 
 from .. import _marks as marks
+from .. import _upstream as upstream
 from .._calls.arguments import Arguments, InvalidArguments, Parameters
 from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
 from .._calls.gate import (
@@ -25,6 +26,7 @@ from .._calls.gate import (
     take_stored_decision,
 )
 from .._errors import AgentConfigError, HookMistakeError, logger
+from .._json_schema import object_of
 from .._ledger import Ledger, sql
 from .._ledger.record import (
     DECISION_KEY,
@@ -36,19 +38,11 @@ from .._ledger.record import (
     standing,
 )
 from .._messages import ToolResult, with_call_ids
-from .._model_calls import ModelSteps, WrapsModelCalls, is_about_signatures
+from .._model_calls import ModelSteps, WrapsModelCalls
 from .._options import is_plain_function, require
+from .._refusals import is_about_signatures
 from .._steps import Steps, blocking
 from .._text import plain, to_json
-from .._upstream import (
-    EDIT_NOTICE,
-    default_description,
-    graph_namespace,
-    injected_values,
-    marking,
-    replayed_answers,
-    scheduled_at,
-)
 from .client_tool import browser_tool
 
 MAX_SEATS = 20
@@ -176,7 +170,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
-        return marking(self)
+        return upstream.marking(self)
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         try:
@@ -252,7 +246,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     ) -> Question:
         """It holds all that the answer depends on, as that stands today."""
         name, args, parameters = request.tool_call["name"], arguments.shown, _parameters_of(request)
-        description = rule.get("description", default_description(name, args))
+        description = rule.get("description", upstream.default_description(name, args))
         if callable(description):
             shown = {**request.tool_call, "args": arguments.for_rules()}
             description = description(shown, request.state, get_runtime())
@@ -269,7 +263,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             "allowed_decisions": allowed,
             "task_id": call.task.task_id,
             "middleware": self.name,
-            "expires_at": period and (scheduled_at(call.task) + move_clock() + period).isoformat(),
+            "expires_at": period
+            and (upstream.scheduled_at(call.task) + move_clock() + period).isoformat(),
             **({"remember": True} if rule.get("remember") else {}),
         }
         return call.question("approval", asked, schema=_answer_schema(asked, parameters))
@@ -374,7 +369,7 @@ def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> 
         lacks = (
             "cannot guard a browser tool, which the user's own page runs: make it a backend tool"
         )
-    elif detach and graph_namespace(call.task):
+    elif detach and upstream.graph_namespace(call.task):
         lacks = "cannot be detached inside a workflow or a sub-agent: take `detach` off"
     else:
         return call.run
@@ -417,7 +412,7 @@ def _detach(question: Question, call: Call, run: Run) -> CallRecord:
 
 def _take_older_answer(call: Call, question: Question) -> bool:
     """Put on record a decision that an older format kept only by its position."""
-    is_left = len(replayed_answers()[0]) < len(call.older_answers)
+    is_left = len(upstream.replayed_answers()[0]) < len(call.older_answers)
     if not (answer := is_left and take_stored_decision(lambda each: DECISION_KEY not in each)):
         return False
     question.asked.pop("given_args", None)  # it showed them as the model wrote them
@@ -433,17 +428,13 @@ def _take_older_answer(call: Call, question: Question) -> bool:
 def _answer_schema(question: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
     text, args = {"type": "string"}, dict(parameters.json_schema())
     definitions = args.pop("$defs", {})
-    edit = _object({"name": {"const": question["name"]}, "args": args})
+    edit = object_of({"name": {"const": question["name"]}, "args": args})
     needs = {"edit": {"edited_action": edit}, "respond": {"message": text}}
     forms = [
-        _object({"type": {"const": kind}, **needs.get(kind, {})}, message=text, by=text)
+        object_of({"type": {"const": kind}, **needs.get(kind, {})}, message=text, by=text)
         for kind in question["allowed_decisions"]
     ]
     return {"oneOf": forms, **({"$defs": definitions} if definitions else {})}
-
-
-def _object(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
-    return {"type": "object", "properties": optional | required, "required": list(required)}
 
 
 def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
@@ -462,7 +453,7 @@ def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
 
 def _parameters_of(request: ToolCallRequest) -> Parameters:
     tool = request.tool or browser_tool(request)
-    return Parameters(tool, injected_values(tool, request.runtime) if tool else None)
+    return Parameters(tool, upstream.injected_values(tool, request.runtime) if tool else None)
 
 
 def _with_args(request: ToolCallRequest, args: dict[str, Any]) -> ToolCallRequest:
@@ -487,10 +478,12 @@ def _with_edit_notice(result: Any, call: Call, args: dict[str, Any]) -> Any:
     if isinstance(result, list):
         return [_with_edit_notice(part, call, args) for part in result]
     is_its_own = isinstance(result, ToolMessage) and result.tool_call_id == call.proposed["id"]
-    if not is_its_own or result.text.startswith(str(EDIT_NOTICE)):  # a later edit has said it
+    if not is_its_own or result.text.startswith(
+        str(upstream.EDIT_NOTICE)
+    ):  # a later edit has said it
         return result
     ran = f"Executed instead: {call.proposed['name']} with arguments {to_json(args)}."
-    notice, content = f"{EDIT_NOTICE} {ran}\n\nTool response:", result.content
+    notice, content = f"{upstream.EDIT_NOTICE} {ran}\n\nTool response:", result.content
     if isinstance(content, str):
         content = f"{notice}\n{content}"
     else:

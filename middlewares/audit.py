@@ -19,13 +19,7 @@ from typing import Annotated, Any, NotRequired, TypeAlias, TypedDict
 from uuid import UUID, uuid4
 
 from langchain.agents import middleware as built_ins
-from langchain.agents.middleware import (
-    AgentMiddleware,
-    AgentState,
-    ModelRequest,
-    Runtime,
-    ToolCallRequest,
-)
+from langchain.agents.middleware import AgentState, ModelRequest, Runtime, ToolCallRequest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 from langchain_core.outputs import LLMResult
@@ -39,13 +33,12 @@ from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, LimitExceededError, logger
 from .._messages import ToolResult, latest_calls, message_in, with_call_ids, with_update
 from .._model_calls import ModelSteps, WrapsModelCalls, refusal_in, watching, with_state
-from .._options import is_count, is_plain_function, require
+from .._options import is_count, is_plain_function, read_names, require
 from .._placement import Placement, Placements
-from .._state import OUTPUT_ONLY, PRIVATE
 from .._steps import Steps, Wait, arun, either, run
 from .._table import Table
 from .._text import describe, plain, shorten, to_json
-from .._upstream import add_hooks, is_a_decision, marking
+from .._upstream import OUTPUT_ONLY, PRIVATE, add_hooks, is_a_decision, marking
 from .approval import ApprovalMiddleware
 from .tool_policy import ToolPolicyMiddleware
 
@@ -185,9 +178,7 @@ class ModelCalls(BaseCallbackHandler):
     def note_refusal(self, reason: str) -> None:
         self._note(Stopwatch(), None, "refused", error=reason)
 
-    def on_chat_model_start(
-        self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **kwargs: Any
-    ) -> None:
+    def on_chat_model_start(self, serialized: Any, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         name = (kwargs.get("metadata") or {}).get("ls_model_name") or serialized.get("name")
         self._running[run_id] = (Stopwatch(), name)
 
@@ -335,9 +326,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         keep: int | None = None,
     ) -> None:
         for option, names in (("track", track), ("mask", mask)):
-            is_list = isinstance(names, Collection) and not isinstance(names, str)
-            are_names = is_list and all(isinstance(name, str) for name in names)
-            require(are_names, f"AuditMiddleware's {option}", f"a list of names: {option}=[…]")
+            read_names(names, f"AuditMiddleware's {option}", f"a list of names: {option}=[…]")
         if {"audit", "audit_tracked", "audit_round"} & set(track):
             raise AgentConfigError("AuditMiddleware cannot track itself. Take 'audit' off track.")
         if sink is not None and not is_plain_function(sink):
@@ -453,10 +442,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             key = (call["id"] or "", call["name"])
             seen[key] -= 1
             if seen[key] < 0:
-                outcome = result.response_metadata.get(marks.OUTCOME) or _outcome_of_stranger(
-                    result
-                )
-                details = tool_details(call, outcome, result, self._mask)
+                details = tool_details(call, _outcome_of(result), result, self._mask)
                 entries.append(Stopwatch().entry(f"{reply['id']}:{position}", "tool", **details))
         return entries
 
@@ -507,19 +493,19 @@ def _open_call_ids(messages: Sequence[BaseMessage]) -> list[str | None]:
     return [call["id"] for call, result in latest_calls(messages) if not result]
 
 
-def _outcome_of_stranger(result: Any) -> dict[str, Any]:
-    """What a result written by other middleware tells us. Whether the tool ran, it may not."""
-    if is_a_decision(result):
+def _outcome_of(result: Any) -> Any:
+    """What a result written further out tells us. Whether the tool ran, a stranger's may not."""
+    if is_a_decision(result) and marks.OUTCOME not in result.response_metadata:
         rejected = result.status == "error"
         decision, status = ("reject", "rejected") if rejected else ("respond", "responded")
         decisions = [{"by": None, "decision": decision, "time": None}]
         return {"status": status, "decision": decision, "decisions": decisions}
-    return {"status": "unknown"}
+    return result.response_metadata.get(marks.OUTCOME) or {"status": "unknown"}
 
 
 def _checking_at_the_end(base: type[AuditMiddleware]) -> dict[str, Any]:
     """An `after_agent`, which only tracking needs. It runs a subclass's own first."""
-    has_twin = base.aafter_agent is not AgentMiddleware.aafter_agent
+    has_twin = base.aafter_agent is not built_ins.AgentMiddleware.aafter_agent
 
     @wraps(base.after_agent)
     def after_agent(self: AuditMiddleware, state: Any, runtime: Runtime[Any], **more: Any) -> Any:

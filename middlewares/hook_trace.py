@@ -11,8 +11,8 @@ from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError
 from .._messages import ToolResult, with_update
 from .._model_calls import ModelSteps, WrapsModelCalls, with_state
-from .._state import OUTPUT_ONLY, latest
 from .._steps import Steps
+from .._upstream import OUTPUT_ONLY, latest
 
 # LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
 # outermost tracer of a task collects the visits of the inner ones and writes them all.

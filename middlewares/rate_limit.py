@@ -17,7 +17,7 @@ from .._calls.gate import WrapsToolCalls, current_call
 from .._errors import AgentConfigError, AgentKitError, missing_extra
 from .._messages import ToolResult
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call
-from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
+from .._options import caller_id, read_tool_names, require, require_function, seconds
 from .._placement import Placement, Placements
 from .._steps import Steps, blocking, either, pass_on
 from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
@@ -65,11 +65,8 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         option = "RateLimitMiddleware's calls"
         is_list = isinstance(calls, list | tuple)
         require(is_list or calls in ("model", "tools"), option, "'model', 'tools' or a list")
-        require(
-            key is None or is_plain_function(key, takes=1),
-            "RateLimitMiddleware's key",
-            "a function of the context, not an async one",
-        )
+        if key is not None:
+            require_function(key, "RateLimitMiddleware's key", "context")
         self._tool_names = read_tool_names(calls, option) if is_list else frozenset()
         self._counts_model = calls == "model"
         self._key, self._max_wait = key, seconds(max_wait, "RateLimitMiddleware's max_wait")

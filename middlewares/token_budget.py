@@ -3,12 +3,8 @@
 from typing import Annotated, Any, Literal, NotRequired
 from uuid import UUID
 
-from langchain.agents.middleware import (
-    AgentState,
-    ModelFallbackMiddleware,
-    ModelRequest,
-    ModelRetryMiddleware,
-)
+from langchain.agents import middleware as built_ins
+from langchain.agents.middleware import AgentState, ModelRequest
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, get_notification_metadata
 from langchain_core.outputs import LLMResult
@@ -19,8 +15,8 @@ from .._errors import LimitExceededError
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
 from .._options import is_count, require
 from .._placement import Placement, Placements
-from .._state import OUTPUT_ONLY, PRIVATE, latest
 from .._text import to_json
+from .._upstream import OUTPUT_ONLY, PRIVATE, latest
 from .audit import REFUSES_MODEL_CALLS
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
@@ -64,7 +60,7 @@ class TokenBudgetMiddleware(WrapsModelCalls):
     placement: Placements = (
         REFUSES_MODEL_CALLS,
         Placement(
-            before=(ModelRetryMiddleware, ModelFallbackMiddleware),
+            before=(built_ins.ModelRetryMiddleware, built_ins.ModelFallbackMiddleware),
             because="it counts only the last try, and its errors are retried",
         ),
     )
@@ -141,10 +137,9 @@ class _Meter(BaseCallbackHandler):
         self.tokens = 0
         self._sent: dict[UUID, tuple[list[BaseMessage], Any]] = {}
 
-    def on_chat_model_start(
-        self, serialized: dict[str, Any], messages: Any, *, run_id: UUID, **kwargs: Any
-    ) -> None:
-        self._sent[run_id] = (messages[0], (kwargs.get("invocation_params") or {}).get("tools"))
+    def on_chat_model_start(self, serialized: Any, messages: Any, **kwargs: Any) -> None:
+        tools = (kwargs.get("invocation_params") or {}).get("tools")
+        self._sent[kwargs["run_id"]] = messages[0], tools
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if run_id not in self._sent:

@@ -15,12 +15,11 @@ from langgraph.cache.base import BaseCache, FullKey
 from langgraph.cache.memory import InMemoryCache
 from langgraph.errors import GraphInterrupt
 
-from .._calls.arguments import Arguments, Parameters
-from .._calls.call import Call
+from .._calls.arguments import Parameters
 from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import logger
 from .._messages import message_in
-from .._options import caller_id, is_plain_function, read_tool_names, require, seconds
+from .._options import caller_id, read_tool_names, require, require_function, seconds
 from .._steps import Steps, blocking
 from .._text import plain
 from .client_tool import browser_tool
@@ -57,16 +56,11 @@ class ToolCacheMiddleware(WrapsToolCalls):
         self._tool_names = read_tool_names(tool_names, "ToolCacheMiddleware's arguments")
         ttl = seconds(ttl, "ToolCacheMiddleware's ttl")
         require(0 < ttl < 10**10, "ToolCacheMiddleware's ttl", "above zero and finite")
-        require(
-            scope in ("thread", "everyone") or is_plain_function(scope, takes=1),
-            "ToolCacheMiddleware's scope",
-            "'thread', 'everyone' or a function of the context, not an async one",
-        )
-        require(
-            isinstance(cache, BaseCache | None),
-            "ToolCacheMiddleware's cache",
-            "a LangGraph cache, such as langgraph.cache.sqlite.SqliteCache(path='cache.db')",
-        )
+        if scope not in ("thread", "everyone"):
+            option = "Unless it is 'thread' or 'everyone', ToolCacheMiddleware's scope"
+            require_function(scope, option, "context")
+        example = "a LangGraph cache, such as langgraph.cache.sqlite.SqliteCache(path='cache.db')"
+        require(isinstance(cache, BaseCache | None), "ToolCacheMiddleware's cache", example)
         self._ttl, self._scope = math.ceil(ttl), scope
         self._cache: BaseCache[Any] = InMemoryCache() if cache is None else cache
 
@@ -78,7 +72,7 @@ class ToolCacheMiddleware(WrapsToolCalls):
         may_hit = not (call.is_over or call.started_earlier)
         if not may_hit or (owner := (yield blocking(self._owner, request))) is None:
             return (yield request)
-        args = _arguments(call, request).shown
+        args = call.read(Parameters(tool), request.tool_call["args"])[0].shown
         key, paused = _key(tool, owner, args), (("agentkit_paused",), call.task.task_id)
         found = yield from _unless_broken(partial(self._cache.get, [key, paused]))
         if paused in found:  # its result will depend on someone's answer
@@ -123,13 +117,3 @@ def _unless_broken(use_cache: Callable[[], Any]) -> Steps[Any]:
     except Exception as error:
         logger.warning("The tool cache failed with %s; going on without.", type(error).__name__)
         return {}
-
-
-def _arguments(call: Call, request: ToolCallRequest) -> Arguments:
-    args = request.tool_call["args"]
-    if call.arguments and args in (call.arguments.given, call.arguments.shown):
-        return call.arguments
-    try:
-        return Parameters(request.tool).read(args)
-    except Exception:  # the tool reports it in its own way
-        return Arguments(args, args)

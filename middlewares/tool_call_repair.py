@@ -1,6 +1,5 @@
 """Keep broken tool calls and refused messages from ending a run or spoiling a thread."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
@@ -23,9 +22,6 @@ from .._messages import error_message, pair_calls, signed_status, with_call_ids
 from .._model_calls import (
     ModelSteps,
     WrapsModelCalls,
-    is_about_signatures,
-    is_refused_request,
-    is_signed_thought,
     refuse_model_call,
     tool_name,
     watching,
@@ -33,9 +29,10 @@ from .._model_calls import (
 )
 from .._options import is_count, require
 from .._placement import Placement, Placements
-from .._state import PRIVATE, latest
+from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
 from .._steps import Steps
-from .._text import shorten
+from .._text import json_or, shorten
+from .._upstream import PRIVATE, latest
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
 
@@ -148,15 +145,7 @@ class _StreamedCalls(BaseCallbackHandler):
 
     def count_broken(self) -> int:
         calls = (self._chunks[0] + self._chunks[1:]).tool_call_chunks if self._chunks else ()
-        return sum(_read_json(call["args"] or "{}") is None for call in calls)
-
-
-def _read_json(text: str) -> Any:
-    """`None` unless the text is whole JSON."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return None
+        return sum(json_or(call["args"] or "{}") is None for call in calls)
 
 
 def _fault_in(reply: AIMessage, streamed: _StreamedCalls, tools: Collection[str]) -> _Fault | None:
@@ -188,7 +177,7 @@ def _correction(reply: AIMessage, problem: str, advice: str) -> list[AnyMessage]
 
 def _is_a_call_as_text(reply: AIMessage, tool_names: Collection[str]) -> bool:
     """As small models do. It is never run: only the provider's own channel makes a call."""
-    said = _read_json(_WRAPPING.sub("", reply.text.strip()).strip())
+    said = json_or(_WRAPPING.sub("", reply.text.strip()).strip())
     if reply.tool_calls or not isinstance(said, dict):
         return False
     has_arguments = said.keys() & {"arguments", "parameters"}
@@ -227,7 +216,7 @@ def _call_in(block: Any) -> ToolCall | None:
     call_id, args = map(block.get, _CALL_BLOCKS[block["type"]])
     if not call_id or not block.get("name"):
         return None
-    args = _read_json(args) if isinstance(args, str) else args
+    args = json_or(args) if isinstance(args, str) else args
     args = args if isinstance(args, dict) else {}
     return ToolCall(name=block["name"], args=args, id=call_id, type="tool_call")
 

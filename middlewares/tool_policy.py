@@ -2,15 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
-from langchain.agents.middleware import ModelCallResult, ModelRequest, ToolCallRequest
+from langchain.agents.middleware import ModelRequest, ToolCallRequest
 
 from .._calls.gate import WrapsToolCalls, current_call
 from .._errors import logger
 from .._messages import ToolResult
 from .._model_calls import WrapsModelCalls, offering_only, permitted
-from .._options import is_plain_function, require
+from .._options import require_function
 from .._placement import Placement, Placements
 from .._steps import Steps, blocking
 from .._upstream import unknown_tool_error
@@ -18,6 +18,11 @@ from .approval import ApprovalMiddleware
 
 _NOT_THIS_TOOL = "This call was denied: the caller may not use this tool."
 _NOT_THESE_ARGUMENTS = "This call was denied: the caller may not use these arguments."
+
+
+_BEFORE_APPROVAL = Placement(
+    before=ApprovalMiddleware, because="people are asked to approve tools that the caller lacks"
+)
 
 
 class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
@@ -39,12 +44,7 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
         ```
     """
 
-    placement: Placements = (
-        Placement(
-            before=ApprovalMiddleware,
-            because="people are asked to approve tools that the caller lacks",
-        ),
-    )
+    placement: Placements = (_BEFORE_APPROVAL,)
 
     def __init__(
         self,
@@ -52,25 +52,18 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
         *,
         allow_args: Callable[[str, dict[str, Any], Any], bool] | None = None,
     ) -> None:
-        require(
-            is_plain_function(allow, takes=2),
-            "ToolPolicyMiddleware's allow",
-            "a function of (tool_name, context), not an async one",
-        )
-        require(
-            allow_args is None or is_plain_function(allow_args, takes=3),
-            "ToolPolicyMiddleware's allow_args",
-            "a function of (tool_name, args, context), not an async one",
-        )
+        option = "ToolPolicyMiddleware's allow"
+        require_function(allow, option, "tool_name", "context")
+        if allow_args is not None:
+            require_function(allow_args, f"{option}_args", "tool_name", "args", "context")
         self._allow, self._allow_args = allow, allow_args
 
-    def _around_model(self, request: ModelRequest[Any]) -> Steps[ModelCallResult[Any]]:
+    def _around_model(self, request: ModelRequest[Any]) -> Steps[Any]:
         with offering_only(lambda name: _holds(self._allow, name, request.runtime.context)):
             tools = yield from permitted(request.tools)
-            response: ModelCallResult[Any] = yield request.override(tools=tools)
-        return response
+            return (yield request.override(tools=tools))
 
-    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+    def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
         call, name, context = current_call(), request.tool_call["name"], request.runtime.context
 
         def check(name: str, args: dict[str, Any]) -> ToolResult | None:
@@ -86,7 +79,7 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
         result = yield call.guard(request, check)
         if not request.tool and (error := unknown_tool_error(result, name)):
             result.content = f"{error}."  # without the list of every tool, hidden or not
-        return cast("ToolResult", result)
+        return result
 
 
 def _holds(rule: Callable[..., object], name: str, *rest: Any) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 from uuid import NAMESPACE_OID, uuid5
 from weakref import WeakValueDictionary
 
@@ -17,16 +17,15 @@ from langgraph.types import Command, Interrupt
 
 from agentkit import _marks as marks
 from agentkit import _upstream as upstream
-from agentkit._calls.arguments import Arguments
+from agentkit._calls.arguments import Arguments, Parameters
 from agentkit._errors import HookMistakeError, InvalidAnswerError
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question
 from agentkit._ledger.store import Change, ThreadStore
 from agentkit._messages import ToolResult, error_message, result_for, turn_of
-from agentkit._steps import Steps, blocking, either
+from agentkit._steps import Steps, T, blocking, either
 from agentkit._text import plain
 from agentkit._upstream import StoredTask, TaskResult
 
-T = TypeVar("T")
 Check: TypeAlias = Callable[[str, dict[str, Any]], ToolResult | None]
 
 RUN_KEY = "__agentkit_run"
@@ -150,8 +149,7 @@ class Run:
 
 
 def current_run() -> Run | None:
-    run: Run | None = get_config()["configurable"].get(RUN_KEY)
-    return run
+    return cast("Run | None", get_config()["configurable"].get(RUN_KEY))
 
 
 def mark_model_calls(*, aside: bool) -> None:
@@ -297,6 +295,15 @@ class Call:
         if self.run:
             yield from self.pause_at(question)
         raise Abort(could_not_run(reason, fields))
+
+    def read(self, parameters: Parameters, sent: dict[str, Any]) -> tuple[Arguments, bool]:
+        """Its arguments as the tool will take them, and whether it will."""
+        if self.arguments and sent in (self.arguments.given, self.arguments.shown):
+            return self.arguments, True
+        try:
+            return parameters.read(sent), True
+        except Exception:  # the tool reports it in its own way
+            return Arguments(sent, sent), False
 
     # What the record says
 

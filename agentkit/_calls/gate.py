@@ -1,11 +1,11 @@
 """Hold a call to its record: as its task begins, and on the tool itself, inside every wrapper."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, cast
 from uuid import UUID
 from weakref import WeakSet, WeakValueDictionary
 
@@ -39,9 +39,6 @@ from agentkit._steps import Steps, arun, blocking, pass_on, run
 from agentkit._text import describe, plain, shorten
 from agentkit._upstream import TaskResult
 
-ToolHandler: TypeAlias = Callable[[ToolCallRequest], ToolResult]
-AsyncToolHandler: TypeAlias = Callable[[ToolCallRequest], Awaitable[ToolResult]]
-
 NOT_AS_REVIEWED = "This call was denied: staff have not approved it with these arguments."
 _MAX_ERROR_CHARACTERS = 2_000
 _WHERE = "works inside a tool or wrap_tool_call, while an agent runs"
@@ -57,12 +54,10 @@ class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
         gate = Gate.of(request)
         return gate.through(request) if gate.call.has_history else pass_on(request)
 
-    def wrap_tool_call(self, request: ToolCallRequest, handler: ToolHandler) -> ToolResult:
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
         return run(Gate.of(request).enter(self, request), handler)
 
-    async def awrap_tool_call(
-        self, request: ToolCallRequest, handler: AsyncToolHandler
-    ) -> ToolResult:
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
         return await arun(Gate.of(request).enter(self, request), handler)
 
 
@@ -97,7 +92,7 @@ class Execution:
         elif orphaned_edit and as_sent:
             yield from call.reopen("the layer that would apply its edit is gone")
         else:
-            self.arguments = self._as_sent(orphaned_edit or sent)
+            self.arguments, self.is_valid = call.read(self._parameters, orphaned_edit or sent)
         call.arguments = self.arguments
         if staffs := call.staff_decision:
             approved = yield from arguments_for(call, staffs, self._parameters)
@@ -195,15 +190,6 @@ class Execution:
             logger.warning("Part of what %r returned cannot be stored as it is.", self._name)
         return result
 
-    def _as_sent(self, sent: dict[str, Any]) -> Arguments:
-        if self._call.arguments and sent == self._call.arguments.given:
-            return self._call.arguments
-        try:
-            return self._parameters.read(sent)
-        except Exception:  # the tool reports it in its own way
-            self.is_valid = False
-            return Arguments(sent, sent)
-
     def _as_decided(self, approval: Question, sent: dict[str, Any], as_sent: bool) -> Steps[Any]:
         call = self._call
         if approval.asked["name"] != self._name:
@@ -297,9 +283,7 @@ class ToolWatcher(BaseCallbackHandler):
         """The call that an event comes from, and its tool."""
         raise NotImplementedError
 
-    def on_tool_start(
-        self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **kwargs: Any
-    ) -> None:
+    def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         if (found := self.find(kwargs.get("metadata"))) is None:
             return
         (call, tool), name = found, serialized["name"]
@@ -391,8 +375,7 @@ class Gate(ToolWatcher):
     def _result_in(self, early: TaskResult) -> ToolResult:
         if early.task.task_id != self.call.task.task_id:
             raise early
-        result: ToolResult = early.result
-        return result
+        return cast("ToolResult", early.result)
 
     def put_on(self, request: ToolCallRequest) -> ToolCallRequest:
         if isinstance(request, _GatedRequest):
@@ -428,9 +411,7 @@ class Gate(ToolWatcher):
     def _invoke(self, tool: BaseTool, /, input: Any, config: Any = None, **kwargs: Any) -> Any:
         return run(self._pass(tool, input), lambda go: go[0].invoke(go[1], config, **kwargs))
 
-    async def _ainvoke(
-        self, tool: BaseTool, /, input: Any, config: Any = None, **kwargs: Any
-    ) -> Any:
+    async def _ainvoke(self, tool: Any, /, input: Any, config: Any = None, **kwargs: Any) -> Any:
         # On a thread it can outlive a cancelled run, and must still be recorded.
         if upstream.runs_on_a_thread(tool):
             return await run_in_executor(config, self._invoke, tool, input, config, **kwargs)

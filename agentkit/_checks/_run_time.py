@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from difflib import get_close_matches
 from functools import partial, wraps
 from typing import Any, NoReturn, cast
 
@@ -17,6 +16,7 @@ from agentkit._errors import AgentConfigError, HookMistakeError
 from agentkit._messages import message_in
 from agentkit._model_calls import WrapsModelCalls
 from agentkit._steps import Steps, arun, run
+from agentkit._text import did_you_mean
 from agentkit._upstream import Graph, Middleware, StandIn, defines, has_hook, jump_targets
 
 NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
@@ -189,11 +189,10 @@ class _CheckedCall:
             )
         # A key that the tool wrote is not this hook's doing either.
         for key in sorted(update.keys() - known - self._inner_keys, key=str):
-            hints = [f" Did you mean {near!r}?" for near in get_close_matches(str(key), known, 1)]
             self._fail(
                 f"returned the key {key!r}, which no state schema declares, so it would be lost."
-                f"{''.join(hints)} Declare it in a subclass of AgentState, and set that as the "
-                "middleware's state_schema."
+                f"{did_you_mean(key, known)} Declare it in a subclass of AgentState, and set that "
+                "as the middleware's state_schema."
             )
 
     def _check_jump(self, target: object) -> None:

@@ -8,18 +8,12 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
+from agentkit import _errors as errors
 from agentkit._calls.answers import can_approve, check_right, fill_a_seat, read_answer
 from agentkit._calls.arguments import InvalidArguments
-from agentkit._errors import (
-    AgentConfigError,
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-    ThreadBusyError,
-    logger,
-)
+from agentkit._errors import logger
 from agentkit._inbox.notifying import send_notifications
-from agentkit._inbox.reviews import Listed, Reviews
+from agentkit._inbox.reviews import Listed, Page, Reviews
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import accepts, is_count, require
@@ -76,7 +70,7 @@ class Inbox:
     ) -> None:
         saver, ledger = checked_saver(agent, ledger), ledger_of(agent, ledger)
         if not (ledger or storage_of(saver)):
-            raise AgentConfigError(
+            raise errors.AgentConfigError(
                 f"No ledger can be found beside {type(saver).__name__}. Pass "
                 'ledger=Ledger("sqlite:///ledger.db") to the Inbox and to each Conversation.'
             )
@@ -101,7 +95,7 @@ class Inbox:
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._pending(by, after, limit))
+        return run(self._pending(by, _page(after, Review, "asked_at", limit)))
 
     def decide(self, answer: Answer) -> Review:
         """Store one person's decision, and return the review as it then stands.
@@ -116,7 +110,7 @@ class Inbox:
             StaleAnswerError: It has been closed or edited, or this person has approved it already.
             InvalidAnswerError: The answer does not fit, or the agent cannot carry it out.
         """
-        return run(self._decide(answer))
+        return run(self._vote(answer)).as_review()
 
     def sweep(self) -> None:
         """Close what has expired, deliver what is owed, recover dead runs, and notify.
@@ -132,7 +126,7 @@ class Inbox:
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._unknown(after, limit))
+        return run(self._unknown(_page(after, UnknownCall, "found_at", limit)))
 
     def resolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
         """Record what the outside system says of an unknown outcome, and tell the model.
@@ -163,17 +157,17 @@ class Inbox:
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._history(by, name, since, after, limit))
+        return run(self._history(_page(after, Review, "closed_at", limit), by, name, since))
 
     async def apending(
         self, by: str | None = None, *, after: Review | None = None, limit: int = 100
     ) -> list[Review]:
         """`pending`, for async code."""
-        return await arun(self._pending(by, after, limit))
+        return await arun(self._pending(by, _page(after, Review, "asked_at", limit)))
 
     async def adecide(self, answer: Answer) -> Review:
         """`decide`, for async code."""
-        return await arun(self._decide(answer))
+        return (await arun(self._vote(answer))).as_review()
 
     async def asweep(self) -> None:
         """`sweep`, for async code."""
@@ -183,7 +177,7 @@ class Inbox:
         self, *, after: UnknownCall | None = None, limit: int = 100
     ) -> list[UnknownCall]:
         """`unknown`, for async code."""
-        return await arun(self._unknown(after, limit))
+        return await arun(self._unknown(_page(after, UnknownCall, "found_at", limit)))
 
     async def aresolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
         """`resolve`, for async code."""
@@ -199,12 +193,11 @@ class Inbox:
         limit: int = 100,
     ) -> list[Review]:
         """`history`, for async code."""
-        return await arun(self._history(by, name, since, after, limit))
+        return await arun(self._history(_page(after, Review, "closed_at", limit), by, name, since))
 
     # Each of those, written once as steps
 
-    def _pending(self, by: str | None, after: Review | None, limit: int) -> Steps[list[Review]]:
-        _check_page(after, Review, limit)
+    def _pending(self, by: str | None, page: Page) -> Steps[list[Review]]:
         roles = () if by is None else (yield from self._roles_of(by))
 
         def is_wanted(listed: Listed) -> bool:
@@ -213,38 +206,23 @@ class Inbox:
 
         if by is not None and not roles:
             return []
-        start = (after.asked_at, after.id) if after else None
-        page = yield blocking(self._reviews.open, "review", start, limit, is_wanted)
-        return PendingCalls(each.as_review() for each in page)  # type: ignore[return-value]
+        found = yield blocking(self._reviews.open, "review", page._replace(is_wanted=is_wanted))
+        return PendingCalls(each.as_review() for each in found)  # type: ignore[return-value]
 
-    def _unknown(self, after: UnknownCall | None, limit: int) -> Steps[list[UnknownCall]]:
-        _check_page(after, UnknownCall, limit)
-        start = (after.found_at, after.id) if after else None
-        page = yield blocking(self._reviews.open, "unknown", start, limit, bool)
-        return [each.as_unknown_call() for each in page]
+    def _unknown(self, page: Page) -> Steps[list[UnknownCall]]:
+        found = yield blocking(self._reviews.open, "unknown", page)
+        return [each.as_unknown_call() for each in found]
 
-    def _history(
-        self,
-        by: str | None,
-        name: str | None,
-        since: datetime | None,
-        after: Review | None,
-        limit: int,
-    ) -> Steps[list[Review]]:
-        _check_page(after, Review, limit)
+    def _history(self, page: Page, by: object, name: object, since: object) -> Steps[list[Review]]:
         require(by is None or _is_a_name(by), "history's by", "a reviewer's name")
         require(name is None or _is_a_name(name), "history's name", "a tool's name")
         require(isinstance(since, datetime | None), "history's since", "a datetime")
-        start = (after.closed_at, after.id) if after and after.closed_at else None
-        page = yield blocking(self._reviews.closed, by, name, since, start, limit)
-        return [each.as_review() for each in page]
-
-    def _decide(self, answer: Answer) -> Steps[Review]:
-        return (yield from self._vote(answer)).as_review()
+        found = yield blocking(self._reviews.closed, page, by, name, since)
+        return [each.as_review() for each in found]
 
     def _vote(self, answer: Answer) -> Steps[Listed]:
         if not isinstance(answer, Answer) or answer.kind != "approval":
-            raise InvalidAnswerError(
+            raise errors.InvalidAnswerError(
                 "decide() takes one answer, as in decide(call.approve(by='li'))."
             )
         listed = yield from self._find_open("review", answer.id)
@@ -268,7 +246,7 @@ class Inbox:
         try:
             listed = yield blocking(self._reviews.change, listed, vote)
         except InvalidArguments as problem:
-            raise InvalidAnswerError(
+            raise errors.InvalidAnswerError(
                 f"Invalid answer for {record.name!r}: {problem}. Its review is still open.",
                 fields=problem.fields,
             ) from None
@@ -279,21 +257,23 @@ class Inbox:
 
     def _refuse_if_left(self, view: ThreadView, record: CallRecord) -> Steps[None]:
         if view.is_older_than(record):
-            raise InvalidAnswerError(
+            raise errors.InvalidAnswerError(
                 f"The call to {record.name!r} is not in its thread, whose checkpoints are older "
                 "than the ledger, as after a restore. Restore the newer ones, or reject the call."
             )
         if view.has_left(record):
             yield from self._act_on(record, runs=False)  # which closes the review
-            raise StaleAnswerError(f"The thread has gone on from the call to {record.name!r}.")
+            raise errors.StaleAnswerError(
+                f"The thread has gone on from the call to {record.name!r}."
+            )
 
     def _resolve(self, id: str, happened: bool, by: str, result: Any) -> Steps[None]:
         if not isinstance(happened, bool):
-            raise InvalidAnswerError("resolve() takes happened=True or happened=False.")
+            raise errors.InvalidAnswerError("resolve() takes happened=True or happened=False.")
         try:
             text = None if result in (None, "") else checked_json(result)
         except ValueError as problem:
-            raise InvalidAnswerError(f"The result {problem}.") from None
+            raise errors.InvalidAnswerError(f"The result {problem}.") from None
         listed, roles = (yield from self._find_open("unknown", id)), (yield from self._roles_of(by))
         found = "did take effect" if happened else "did not take effect"
         message = f"Staff have checked: this call {found}." + (f"\n{text}" if text else "")
@@ -316,7 +296,7 @@ class Inbox:
             try:
                 thread = self._thread(thread_id)
                 yield either(call, acall, thread, self._sweep_thread(thread))
-            except ThreadBusyError:
+            except errors.ThreadBusyError:
                 pass  # a plain run is at work on it
             except Exception:
                 logger.exception("The sweep failed on thread %r.", thread_id)
@@ -332,7 +312,7 @@ class Inbox:
     def _expire(self) -> None:
         """A review closes on time even if its thread is busy, or keeps failing."""
         for record in self._reviews.records(sql.OVERDUE):
-            with suppress(StaleAnswerError):  # its thread has just been deleted
+            with suppress(errors.StaleAnswerError):  # its thread has just been deleted
                 if record.for_staff:
                     self._reviews.change(Listed(record, record.for_staff), Question.expire)
 
@@ -343,7 +323,7 @@ class Inbox:
             config = thread_config("agentkit", checkpoint_ns="")
             yield either(saver.get_tuple, saver.aget_tuple, config)
         except (NotImplementedError, asyncio.InvalidStateError) as error:
-            raise AgentConfigError(
+            raise errors.AgentConfigError(
                 f"{type(saver).__name__} cannot be used from here. Call sweep() with a sync "
                 "checkpointer, and await asweep() with an async one."
             ) from error
@@ -384,9 +364,9 @@ class Inbox:
         thread = self._thread(record.thread_id)
         try:
             yield either(call, acall, thread, steps())
-        except ThreadBusyError:
+        except errors.ThreadBusyError:
             pass
-        except InvalidAnswerError:
+        except errors.InvalidAnswerError:
             raise
         except Exception:
             logger.exception("Thread %r failed after its decision.", record.thread_id)
@@ -436,18 +416,18 @@ class Inbox:
         store.row.due_at, store.row.tries = None, 0
 
     def _thread(self, thread_id: str) -> Thread:
-        return Thread(self._agent, thread_id, self._ledger)
+        return Thread(self._agent, thread_id, self._ledger, context=None, user=None)
 
     def _roles_of(self, by: object) -> Steps[Collection[str]]:
         if not _is_a_name(by):
-            raise NotAllowedError(
+            raise errors.NotAllowedError(
                 f"Name the reviewer in up to {MAX_NAME} characters, as in by='li'."
             )
         roles = yield users_function(self._roles, by)
         is_list = isinstance(roles, Iterable) and not isinstance(roles, str)
         held = list(roles) if is_list else [] if roles is None else [roles]
         if not all(isinstance(role, str) for role in held):
-            raise AgentConfigError("What roles() returns must be role names.")
+            raise errors.AgentConfigError("What roles() returns must be role names.")
         return {str.__str__(role) for role in held}
 
     def _context_of(self, user: str | None) -> Steps[Any]:
@@ -465,13 +445,13 @@ def _put_off(until: str | None, question: Question) -> None:
 
 def _still_open(question: Question | None, name: str) -> Question:
     if question is None or question.current_id != name:
-        raise StaleAnswerError(
+        raise errors.StaleAnswerError(
             f"Nothing is open under {shorten(repr(name), 80)}: it has been edited or deleted, "
             "or was never in this inbox. List what is open again."
         )
     if not question.is_open or question.is_overdue:
         tool, status = question.asked["name"], "expired" if question.is_open else question.status
-        raise StaleAnswerError(f"The call to {tool!r} is no longer open: it was {status}.")
+        raise errors.StaleAnswerError(f"The call to {tool!r} is no longer open: it was {status}.")
     return question
 
 
@@ -481,6 +461,8 @@ def _is_a_name(name: object) -> bool:
     return not {"Cc", "Cs"} & set(map(unicodedata.category, name))  # controls and surrogates
 
 
-def _check_page(after: object, kind: type, limit: int) -> None:
+def _page(after: Any, kind: type, ordered_by: str, limit: int) -> Page:
     require(after is None or isinstance(after, kind), "after", "the last of the previous page")
     require(is_count(limit, least=1) and limit <= MAX_PAGE, "limit", f"from 1 to {MAX_PAGE:,}")
+    time = after and getattr(after, ordered_by)
+    return Page((time, after.id) if time else None, limit)

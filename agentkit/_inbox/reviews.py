@@ -60,6 +60,12 @@ class Listed(NamedTuple):
         )
 
 
+class Page(NamedTuple):
+    after: Cursor | None
+    limit: int
+    is_wanted: Callable[[Listed], object] = bool
+
+
 class Reviews:
     """Its methods may block."""
 
@@ -78,25 +84,15 @@ class Reviews:
                     return Listed(record, each)
         return None
 
-    def open(
-        self, kind: str, after: Cursor | None, limit: int, is_wanted: Callable[[Listed], object]
-    ) -> list[Listed]:
+    def open(self, kind: str, page: Page) -> list[Listed]:
         """Oldest first."""
-        return self._page(sql.PAGE_OF_OPEN, after, "", limit, is_wanted, kind=kind)
+        return self._list(sql.PAGE_OF_OPEN, page, "", kind=kind)
 
-    def closed(
-        self,
-        by: str | None,
-        name: str | None,
-        since: datetime | None,
-        before: Cursor | None,
-        limit: int,
-        is_wanted: Callable[[Listed], object] = bool,
-    ) -> list[Listed]:
+    def closed(self, page: Page, by: str | None, name: str | None, since: Any) -> list[Listed]:
         """Newest first."""
         statement = sql.PAGE_OF_CLOSED if name is None else sql.PAGE_OF_CLOSED_BY_NAME
         given = {"by": person(by), "name": name, "since": timestamp(since) if since else ""}
-        return self._page(statement, before, "9999", limit, is_wanted, **given)
+        return self._list(statement, page, "9999", **given)
 
     def change(self, listed: Listed, change: Callable[[Question], object]) -> Listed:
         def its(record: CallRecord) -> Question:
@@ -122,16 +118,9 @@ class Reviews:
             database.upgraded_agents.add(self._agent)
         return database.read(statement, agent=self._agent, now=timestamp(), **values)
 
-    def _page(
-        self,
-        statement: str,
-        cursor: Cursor | None,
-        edge: str,
-        limit: int,
-        is_wanted: Callable[[Listed], object],
-        **values: Any,
-    ) -> list[Listed]:
-        page: list[Listed] = []
+    def _list(self, statement: str, wanted: Page, edge: str, **values: Any) -> list[Listed]:
+        """With no cursor, it starts from the time `edge`."""
+        (cursor, limit, is_wanted), page = wanted, list[Listed]()
         time, revision = (timestamp(cursor[0]), cursor[1]) if cursor else (edge, "")
         read = partial(self.read, statement, limit=max(limit, 100), **values)
         while len(page) < limit and (rows := read(time=time, revision=revision)):

@@ -7,6 +7,7 @@ and each thread's rows move at its first use. Each step is one transaction.
 from collections.abc import Iterator, Sequence
 from copy import copy
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 from uuid import uuid4
@@ -53,11 +54,8 @@ _UPGRADED = """
     WHERE thread_id = :id"""
 WITH_STAFF = """
     SELECT DISTINCT thread_id FROM agentkit_questions WHERE agent = :agent AND kind <> 'question'"""
-_OLD_TABLES = {
-    "agentkit_ledger": "updated_at",
-    "agentkit_questions": "asked_at",
-    "agentkit_runs": "1",
-}
+# Each with the column that its rows are read in the order of.
+_OLD_TABLES = {"ledger": "updated_at", "questions": "asked_at", "runs": "1"}
 
 
 def set_up(connection: sqlalchemy.Connection, label: str) -> str:
@@ -89,7 +87,7 @@ def upgrade_thread(store: Any, old_format: int) -> None:
             return  # another worker has done it
         old: dict[str, Sequence[Any]] = dict.fromkeys(_OLD_TABLES, ())
         for table, order in list(_OLD_TABLES.items())[: 1 if old_format == 1 else None]:
-            its_rows = f"FROM {table} WHERE thread_id = :id"
+            its_rows = f"FROM agentkit_{table} WHERE thread_id = :id"
             old[table] = database.read(f"SELECT * {its_rows} ORDER BY {order}", **thread)
             database.write(f"DELETE {its_rows}", thread)
         rows, questions, runs = old.values()
@@ -120,18 +118,18 @@ class _Records:
     """Gathers a thread's old rows by call. A call keeps its key, and so its idempotency key."""
 
     def __init__(self, store: Any) -> None:
-        self._store = store
+        self._store, self._value = store, partial(_value, store)
         self._records: dict[str, CallRecord] = {}
 
     def convert(self, rows: Sequence[Any], questions: Sequence[Any]) -> list[CallRecord]:
         for key, row in _with_prefix(rows, "call:"):
             record = self._record(key, row.name)
-            record.attempt = _value(self._store, row)
+            record.attempt = self._value(row)
             record.is_done = row.status in ("finished", "failed")
         for row in questions:
             (self._add_question if row.kind == "question" else self._add_case)(row)
         for key, row in _with_prefix(rows, "answer:"):
-            record, answer = self._record(key, row.name), _value(self._store, row)["answer"]
+            record, answer = self._record(key, row.name), self._value(row)["answer"]
             if question := record.question(key):
                 question.accept(answer, _time(row.updated_at))
                 question.is_remembered = False  # its own row says whether it still is
@@ -141,10 +139,7 @@ class _Records:
                 record.questions = [unread]
         for key, row in _with_prefix(rows, "remember:"):
             asked = {"middleware": key.partition(":")[0], "name": row.name, "args": {}}
-            question, said = (
-                Question(id=key, kind="approval", asked=asked),
-                _value(self._store, row),
-            )
+            question, said = Question(id=key, kind="approval", asked=asked), self._value(row)
             answer = {"type": "approve", "by": said["by"], "remember": True}
             question.accept(answer, _time(said["time"]))
             record = self._record(row.key, row.name)
@@ -154,15 +149,13 @@ class _Records:
     def _add_question(self, row: Any) -> None:
         record = self._record(row.id, row.name)
         record.agent, record.is_done = row.agent, not row.is_live
-        record.questions = [
-            Question.shown_by(Interrupt(_value(self._store, row)["question"], row.id))
-        ]
+        record.questions = [Question.shown_by(Interrupt(self._value(row)["question"], row.id))]
         record.questions[0].interrupt_id = None  # the checkpoint says
         if record.is_done:
             record.questions[0].close("withdrawn")  # unless an answer follows
 
     def _add_case(self, row: Any) -> None:
-        case = _value(self._store, row)
+        case = self._value(row)
         record = self._record(case["attempt_key"], row.name)
         edits = [v for v in case["votes"] if v["decision"] == "edit" and not v.get("carried")]
         form = {"properties": {"args": case["args_schema"]}}

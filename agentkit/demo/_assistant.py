@@ -10,13 +10,8 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from pydantic import Field
 
 from agentkit import create_agent
+from agentkit import middlewares as pack
 from agentkit._upstream import Graph
-from agentkit.middlewares import (
-    ApprovalMiddleware,
-    AuditMiddleware,
-    ClientToolMiddleware,
-    ToolCallRepairMiddleware,
-)
 
 STAFF = {"li": ["staff"], "wang": ["manager"]}
 _MOST_FOR_ONE_PERSON = 5000
@@ -69,11 +64,16 @@ def build_assistant(
             "description": "演示不会真的退款。The demo only pretends to pay.",
         }
     # A page's thread is kept, so one refusal by the provider must not end it.
-    repair = [ToolCallRepairMiddleware()] if on_the_web else []
+    repair = [pack.ToolCallRepairMiddleware()] if on_the_web else []
     return create_agent(
         model,
         tools=[search_customer, send_email, *([refund] if on_the_web else [])],
         system_prompt="You are a sales assistant. Use your tools. Reply in the user's language.",
-        middleware=[AuditMiddleware(), *repair, ApprovalMiddleware(rules), ClientToolMiddleware()],
+        middleware=[
+            pack.AuditMiddleware(),
+            *repair,
+            pack.ApprovalMiddleware(rules),
+            pack.ClientToolMiddleware(),
+        ],
         checkpointer=checkpointer,
     )

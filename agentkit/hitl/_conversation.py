@@ -23,6 +23,10 @@ Messages: TypeAlias = str | BaseMessage | Sequence[MessageLikeRepresentation]
 ClientTools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
 
+Stream: TypeAlias = Generator[BaseMessage | Turn, None, None]
+AsyncStream: TypeAlias = AsyncGenerator[BaseMessage | Turn, None]
+
+
 class Conversation:
     """One thread of an agent. It keeps nothing between calls, so any process can make its own.
 
@@ -171,31 +175,29 @@ class Conversation:
         """`forget`, for async code."""
         await acall(thread := self._open(), thread.forget(name))
 
-    def stream_send(
-        self, text_or_messages: Messages, client_tools: ClientTools = None
-    ) -> Generator[BaseMessage | Turn, None, None]:
+    def stream_send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Stream:
         """`send`, yielding chunks and tool results as they come, and then the `Turn`."""
         return stream(*self._send(text_or_messages, client_tools))
 
-    def stream_resume(self, *answers: Answer) -> Generator[BaseMessage | Turn, None, None]:
+    def stream_resume(self, *answers: Answer) -> Stream:
         """`resume`, yielding chunks and tool results as they come, and then the `Turn`."""
         return stream(thread := self._open(), thread.resume(answers))
 
-    def stream_recover(self) -> Generator[BaseMessage | Turn, None, None]:
+    def stream_recover(self) -> Stream:
         """`recover`, yielding chunks and tool results as they come, and then the `Turn`."""
         return stream(thread := self._open(), thread.recover())
 
     def astream_send(
         self, text_or_messages: Messages, client_tools: ClientTools = None
-    ) -> AsyncGenerator[BaseMessage | Turn, None]:
+    ) -> AsyncStream:
         """`stream_send`, for `async for`."""
         return astream(*self._send(text_or_messages, client_tools))
 
-    def astream_resume(self, *answers: Answer) -> AsyncGenerator[BaseMessage | Turn, None]:
+    def astream_resume(self, *answers: Answer) -> AsyncStream:
         """`stream_resume`, for `async for`."""
         return astream(thread := self._open(), thread.resume(answers))
 
-    def astream_recover(self) -> AsyncGenerator[BaseMessage | Turn, None]:
+    def astream_recover(self) -> AsyncStream:
         """`stream_recover`, for `async for`."""
         return astream(thread := self._open(), thread.recover())
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self
 from uuid import UUID
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -18,12 +18,10 @@ from agentkit import _upstream as upstream
 from agentkit._calls.call import ASIDE_KEY, Call, Origin, Run
 from agentkit._calls.gate import ToolWatcher, guarded_tool_nodes
 from agentkit._ledger.store import ThreadStore
-from agentkit._steps import Steps, arun, on_a_thread, relay, run
+from agentkit._steps import Steps, T, arun, on_a_thread, relay, run
 from agentkit._upstream import Graph, StoredTask, TaskResult
 from agentkit.hitl._types import Turn
 from agentkit.hitl._view import ThreadView
-
-T = TypeVar("T")
 
 # In the metadata of each checkpoint: how often the thread had been locked.
 LOCKS_KEY = "agentkit_locks"
@@ -82,9 +80,7 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         self._store.confirm_lock()
         self.wrapped.put_writes(config, writes, task_id, task_path)
 
-    async def aput_writes(
-        self, config: Any, writes: Any, task_id: str, task_path: str = ""
-    ) -> None:
+    async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> Any:
         await arun(self._store.confirming_lock())
         await self.wrapped.aput_writes(config, writes, task_id, task_path)
 
@@ -183,13 +179,11 @@ class _Siblings(upstream.ChainListener):
         self._answered: dict[UUID, UUID | None] = {}
         """The running tasks that carry out an answer, each with the run of its graph."""
 
-    async def on_chain_start(
-        self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any
-    ) -> None:
+    async def on_chain_start(self, serialized: Any, inputs: Any, **kwargs: Any) -> None:
         task, call = upstream.task_of_event(kwargs.get("metadata")), upstream.lone_call(inputs)
         paused, delivering = self._run.paused, self._run.delivery_ids
         if task and call and (task.task_id in paused or call["id"] in delivering):
-            self._answered[run_id] = kwargs.get("parent_run_id")
+            self._answered[kwargs["run_id"]] = kwargs.get("parent_run_id")
 
     async def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         self._answered.pop(run_id, None)
@@ -224,9 +218,7 @@ class RunGraph:
         self.options["config"]["metadata"] = {_OWNER_KEY: id(self)}
         return getattr(graph, method)(self.input, **self.options, **more)
 
-    def is_for_the_user(
-        self, namespace: tuple[str, ...], part: tuple[BaseMessage, dict[str, Any]]
-    ) -> bool:
+    def is_for_the_user(self, namespace: tuple[str, ...], part: Any) -> bool:
         """Leave out sub-agents, and the models that tools and hooks call for themselves."""
         message, metadata = part
         node = metadata.get("langgraph_node", "")
@@ -239,11 +231,7 @@ class RunGraph:
         return not (from_a_hooks_model or node == upstream.TOOLS_NODE or metadata.get(ASIDE_KEY))
 
 
-class Holder(Protocol):
-    def release(self) -> None: ...
-
-
-def call(thread: Holder, steps: Steps[T]) -> T:
+def call(thread: Any, steps: Steps[T]) -> T:
     """Carry out the steps of a turn, and always let go of the thread afterwards."""
     try:
         return run(steps, lambda step: step.start("invoke"))
@@ -251,7 +239,7 @@ def call(thread: Holder, steps: Steps[T]) -> T:
         thread.release()
 
 
-def stream(thread: Holder, steps: Steps[T]) -> Generator[BaseMessage | T, None, None]:
+def stream(thread: Any, steps: Steps[T]) -> Generator[BaseMessage | T, None, None]:
     def carry_out(step: Any) -> Steps[Any]:
         if not isinstance(step, RunGraph):
             return step.blocking()
@@ -267,9 +255,7 @@ def stream(thread: Holder, steps: Steps[T]) -> Generator[BaseMessage | T, None, 
     yield turn
 
 
-async def acall(
-    thread: Holder, steps: Steps[T], emit: Callable[[BaseMessage], object] | None = None
-) -> T:
+async def acall(thread: Any, steps: Steps[T], emit: Callable[[Any], object] | None = None) -> T:
     async def run_graph(step: RunGraph) -> None:
         if emit is None:
             await step.start("ainvoke")
@@ -295,7 +281,7 @@ async def acall(
         await _stop(task)
 
 
-async def astream(thread: Holder, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:
+async def astream(thread: Any, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:
     messages: asyncio.Queue[BaseMessage | None] = asyncio.Queue()
     task = start_task(acall(thread, steps, messages.put_nowait))
     task.add_done_callback(lambda _: messages.put_nowait(None))
@@ -307,10 +293,9 @@ async def astream(thread: Holder, steps: Steps[Turn]) -> AsyncGenerator[BaseMess
         await _stop(task)
 
 
-def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    task = asyncio.create_task(work)
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
+def start_task(work: Coroutine[Any, Any, T], held_in: set[Any] = _tasks) -> asyncio.Task[T]:
+    held_in.add(task := asyncio.create_task(work))
+    task.add_done_callback(held_in.discard)
     return task
 
 

@@ -1,11 +1,9 @@
 """Ask a person at a terminal to answer a pending call."""
 
-import json
 import textwrap
 import unicodedata
-from typing import Any
 
-from agentkit._text import printable, to_json
+from agentkit._text import json_or, printable, to_json
 from agentkit.hitl._types import Answer, PendingCall, own_description
 
 # The first word of each is the one that the prompt shows.
@@ -34,10 +32,10 @@ def ask_in_terminal(call: PendingCall, *, by: str | None = None) -> Answer:
         return _decide(call, by)
     if call.kind == "interrupt":
         _show(f"Question from {to_json(call.name)}", to_json(call.value))
-        return call.answer(_json_or_text(_read_something("Answer (JSON or text): ")))
+        return call.answer(json_or(text := _read_something("Answer (JSON or text): "), text))
     _show(f"Client tool: {to_json(call.name)}", to_json(call.args))
     text = _read_something("Result (JSON or text; start with ! for an error): ")
-    return call.error(text[1:].strip()) if text[0] in "!！" else call.result(_json_or_text(text))
+    return call.error(text[1:].strip()) if text[0] in "!！" else call.result(json_or(text, text))
 
 
 def _show(title: str, *details: str) -> None:
@@ -57,7 +55,7 @@ def _decide(call: PendingCall, by: str | None) -> Answer:
             case "respond":
                 return call.respond(_read_something("Reply in the tool's place: "), by=by)
             case "edit":
-                changes = _json_or_text(_read("Arguments to change, as a JSON object: "))
+                changes = json_or(_read("Arguments to change, as a JSON object: "))
                 if isinstance(changes, dict):
                     return call.edit({**call.args, **changes}, by=by)
                 print('That is not a JSON object. An example: {"amount": 5}')
@@ -80,10 +78,3 @@ def _read_something(prompt: str) -> str:
     while not (text := _read(prompt)):
         pass
     return text
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

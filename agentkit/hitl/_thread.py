@@ -28,7 +28,7 @@ from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, timestamp
 from agentkit._ledger.store import Change, ThreadStore
 from agentkit._messages import turn_of
-from agentkit._model_calls import is_refused_request
+from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, Wait, blocking, either
 from agentkit._text import explain, shorten
 from agentkit._upstream import Graph
@@ -60,12 +60,7 @@ class Thread:
     """One caller's use of one thread. A driver carries out its steps, and then releases it."""
 
     def __init__(
-        self,
-        agent: Graph,
-        thread_id: str,
-        ledger: Ledger | None,
-        context: Any = None,
-        user: str | None = None,
+        self, agent: Graph, thread_id: str, ledger: Ledger | None, context: Any, user: str | None
     ) -> None:
         self.id, self.context, self._reads = thread_id, context, Reads()
         self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), user)

@@ -1,4 +1,4 @@
-"""What a page may see of a thread's messages and state."""
+"""What a page may see of a thread's messages and state, and what it may send."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit import _marks as marks
+from agentkit._messages import reasoning_in
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
 from agentkit.hitl._view import ThreadView
@@ -37,15 +38,16 @@ class Exposure:
     errors: bool = False
     reasoning: bool = False
     hidden_tools: Collection[str] = ()
+    accepted_media: Collection[str] = ()
+    allows_rewind: bool = False
 
     def text_of(self, message: BaseMessage) -> str:
         """A message's text, without a note on an edit, what staff wrote, or an exception."""
         if plainly := _instead_of_note(message.response_metadata.get(marks.OUTCOME)):
             return plainly
         text = str(message.text)
-        if (
-            marks.EDITED in message.response_metadata
-        ):  # by its mark, as a tool could write these words
+        # By its mark, as a tool could write these words.
+        if marks.EDITED in message.response_metadata:
             text = text.split("\n\nTool response:", 1)[-1].removeprefix("\n")
         if self.errors:
             return text
@@ -59,8 +61,7 @@ class Exposure:
         return shorten(self.text_of(message), _MAX_RESULT_CHARACTERS)
 
     def reasoning_of(self, message: AIMessage) -> str:
-        blocks: Any = message.content_blocks if self.reasoning else ()
-        return "".join(b.get("reasoning") or "" for b in blocks if b["type"] == "reasoning")
+        return reasoning_in(message) if self.reasoning else ""
 
     def state_of(self, values: Mapping[str, Any]) -> dict[str, Any]:
         shown = (key for key in self.state_keys if key in values)
@@ -99,8 +100,7 @@ def _without_staff_notes(state: Any) -> Any:
     if not isinstance(state, dict):
         return state
     metadata = state.get("response_metadata")
-    if fixed := _instead_of_note(
-        metadata.get(marks.OUTCOME) if isinstance(metadata, dict) else state
-    ):
+    outcome = metadata.get(marks.OUTCOME) if isinstance(metadata, dict) else state
+    if fixed := _instead_of_note(outcome):
         return state | {key: fixed for key in ("content", "result", "error") if state.get(key)}
     return {key: _without_staff_notes(part) for key, part in state.items()}

@@ -1,6 +1,5 @@
 """DashScope's native protocol: the requests that it refuses, and its replies on the wire."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -9,6 +8,8 @@ from typing import Any
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import GenerationChunk
 
+from agentkit._messages import reasoning_in
+from agentkit._text import json_or
 from agentkit.testing._scripted_model import calls_as_text, new_call_id, pairing_fault, pieces
 
 _UNPAID = ("CommodityNotPurchased", "PrepaidBillOverdue", "PostpaidBillOverdue")
@@ -60,7 +61,7 @@ def faults(request: RecordedRequest, max_repeats: int | None) -> Iterator[str]:
         if isinstance(content, list) and any("image_url" in part for part in content):
             yield 'An image part must have the form {"image": url}.'
         for call in message.get("tool_calls", ()):
-            if not _is_json_object(call["function"].get("arguments", "")):
+            if not isinstance(json_or(call["function"].get("arguments", "")), dict):
                 yield 'The "function.arguments" parameter must be in JSON format.'
 
     if not any(message["role"] == "user" for message in messages):
@@ -106,13 +107,6 @@ def texts_in(data: object) -> Iterator[str]:
             yield from texts_in(data.get(key))
 
 
-def _is_json_object(text: str) -> bool:
-    try:
-        return isinstance(json.loads(text), dict)
-    except ValueError:
-        return False
-
-
 def bodies(message: AIMessage, request: RecordedRequest) -> list[dict[str, Any]]:
     """Return the JSON body of a plain reply, or of each frame of a streamed one."""
     parts = [*_deltas(message), {}]
@@ -142,9 +136,7 @@ def bodies(message: AIMessage, request: RecordedRequest) -> list[dict[str, Any]]
 
 
 def _deltas(message: AIMessage) -> Iterator[dict[str, Any]]:
-    for block in message.content_blocks:
-        if block["type"] == "reasoning":
-            yield from ({"reasoning_content": p} for p in pieces(block.get("reasoning", "")))
+    yield from ({"reasoning_content": piece} for piece in pieces(reasoning_in(message)))
     yield from ({"content": piece} for piece in pieces(message.text))
     for index, (call_id, name, arguments) in enumerate(calls_as_text(message)):
         call = {"index": index, "id": "", "type": "function"}

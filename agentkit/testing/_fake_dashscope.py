@@ -16,7 +16,7 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage
 
 from agentkit._errors import AgentConfigError
-from agentkit._options import require
+from agentkit._options import read_names, require
 from agentkit.testing import _dashscope_protocol as protocol
 from agentkit.testing._dashscope_protocol import STATUS_OF_CODE, RecordedRequest
 from agentkit.testing._scripted_model import Answer, as_message
@@ -91,15 +91,13 @@ class FakeDashScope:
         blocked_words: Collection[str] = (),
     ) -> None:
         require(isinstance(replies, list | tuple), "replies", 'a list of replies, such as ["你好"]')
-        are_words = all(isinstance(word, str) and word for word in blocked_words)
-        is_list = not isinstance(blocked_words, str)
-        require(is_list and are_words, "blocked_words", 'a list of words, such as ["违禁"]')
+        words = read_names(blocked_words, "blocked_words", 'a list of words, such as ["违禁"]')
         self.requests: list[RecordedRequest] = []
         self._script = deque(reply if callable(reply) else _playable(reply) for reply in replies)
         self._api_key = api_key
         self._multimodal_models = multimodal_models
         self._max_repeats = max_repeats
-        self._blocked_words = blocked_words
+        self._blocked_words = words
         self._lock = threading.Lock()
         self._server: _Server | None = None
         self._script_error: Exception | None = None

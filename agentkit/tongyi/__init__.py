@@ -58,18 +58,7 @@ def chat_tongyi(
         agent.invoke({"messages": "北京今天天气怎么样？"})
         ```
     """
+    given = {name: value for name, value in locals().items() if name != "options"}
     from agentkit.tongyi._model import ChatQwen
 
-    return ChatQwen(
-        model=model,
-        api_key=api_key,
-        base_url=base_url,
-        region=region,
-        workspace=workspace,
-        temperature=temperature,
-        max_tokens=max_tokens,
-        enable_thinking=enable_thinking,
-        timeout=timeout,
-        max_retries=max_retries,
-        **options,
-    )
+    return ChatQwen(**given, **options)

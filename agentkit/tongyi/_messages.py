@@ -13,6 +13,7 @@ from langchain_core.messages import (
     convert_to_openai_messages,
 )
 
+from agentkit._messages import reasoning_in
 from agentkit.tongyi._errors import QwenInvalidRequestError
 
 PROVIDER = "tongyi"
@@ -56,11 +57,7 @@ def reasoning_of(message: BaseMessage) -> str:
     """Return the reasoning that goes back to the service. Another provider's does not."""
     if message.response_metadata.get("model_provider", PROVIDER) != PROVIDER:
         return ""
-    return "".join(
-        block.get("reasoning", "")
-        for block in message.content_blocks
-        if block["type"] == "reasoning"
-    )
+    return reasoning_in(message)
 
 
 def has_images(messages: Sequence[Mapping[str, Any]]) -> bool:
@@ -115,9 +112,7 @@ def pieces_of(message: BaseMessage) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Yield each piece of the content with its kind. One block can hold both media and text."""
     for standard in message.content_blocks:
         # DashScope's own shape, {"image": url}, is a non-standard block to LangChain.
-        block: Mapping[str, Any] = (
-            standard["value"] if standard["type"] == "non_standard" else standard
-        )
+        block: Any = standard["value"] if standard["type"] == "non_standard" else standard
         named = str(block.get("type") or "unknown")
         kinds = [kind for key, kind in _MEDIA.items() if key == named or block.get(key)]
         if (kinds or named in {"text", "text-plain"}) and isinstance(block.get("text"), str):

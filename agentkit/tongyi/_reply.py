@@ -1,20 +1,16 @@
 """Reads the frames of one streamed reply as LangChain chunks."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import AIMessageChunk, ToolCallChunk, UsageMetadata
 from langchain_core.utils.json import parse_partial_json
 
+from agentkit._text import json_or
 from agentkit.tongyi._errors import QwenIncompleteStreamError
 from agentkit.tongyi._messages import PROVIDER
-
-# Raw line breaks inside strings are accepted, as they are by LangChain.
-_strict_json = partial(json.loads, strict=False)
 
 
 @dataclass
@@ -73,7 +69,7 @@ class Reply:
 
     def broken_calls(self) -> list[_Call]:
         """Return the calls whose arguments are not a JSON object."""
-        return [call for call in self.calls if not _parses(_strict_json, call.arguments)]
+        return [call for call in self.calls if not _parses(json_or, call.arguments)]
 
     def _read_calls(self, deltas: Sequence[Any]) -> Iterator[AIMessageChunk]:
         for position, delta in enumerate(deltas):
@@ -105,7 +101,7 @@ class Reply:
         last = at_index[-1]
         if name and last.name:
             # Some models give every call the same index, or none.
-            is_over = index is None or _parses(_strict_json, last.arguments)
+            is_over = index is None or _parses(json_or, last.arguments)
             if name != last.name or (call_id and last.id and is_over):
                 return None
         return last

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 
 from dotenv import dotenv_values, find_dotenv
@@ -12,6 +11,7 @@ from pydantic import SecretStr
 
 from agentkit._errors import AgentConfigError
 from agentkit._options import require
+from agentkit._text import did_you_mean
 
 KEY_VARIABLE = "DASHSCOPE_API_KEY"
 # `None`: the region has workspace hosts only. The SDK's own choice is not used because it sends
@@ -154,10 +154,10 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
     """Refuse an argument that is not known."""
     for name in (name for name in names if name not in known):
         _refuse_connection_setting(name)
-        guess = "".join(f" Did you mean {m!r}?" for m in get_close_matches(name, known, n=1))
+
         raise AgentConfigError(
-            f"Unknown argument {name!r} for chat_tongyi.{guess} To send a DashScope parameter "
-            f"as it is, pass model_kwargs={{{name!r}: ...}}."
+            f"Unknown argument {name!r} for chat_tongyi.{did_you_mean(name, known)} To send a "
+            f"DashScope parameter as it is, pass model_kwargs={{{name!r}: ...}}."
         )
 
 

@@ -16,15 +16,8 @@ from ..._calls.gate import Gate, WrapsToolCalls
 from ..._errors import AgentConfigError, HookMistakeError, logger
 from ..._json_schema import IN_PAGE, mismatches
 from ..._messages import ToolResult, error_message, with_call_ids
-from ..._model_calls import (
-    ModelSteps,
-    WrapsModelCalls,
-    is_about_signatures,
-    is_refused_request,
-    permitted,
-    tool_name,
-    with_state,
-)
+from ..._model_calls import ModelSteps, WrapsModelCalls, permitted, tool_name, with_state
+from ..._refusals import is_about_signatures, is_refused_request
 from ..._steps import Steps, arun, blocking, pass_on, run
 from ..._upstream import Graph, backend_tools
 from ._definitions import Definition as Definition

@@ -9,22 +9,17 @@ from copy import copy
 from functools import cached_property, partial
 from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
 
-from langchain.agents.middleware import (
-    AgentState,
-    LLMToolSelectorMiddleware,
-    ModelRequest,
-    ModelResponse,
-    PIIMatch,
-)
+from langchain.agents import middleware as built_ins
+from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse, PIIMatch
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel
 
-from ..._model_calls import ModelSteps, WrapsModelCalls, is_signed_thought, with_state
-from ..._options import is_plain_function, require
+from ..._model_calls import ModelSteps, WrapsModelCalls, with_state
+from ..._options import require_function
 from ..._placement import Placement, Placements
-from ..._state import PRIVATE, latest
+from ..._refusals import is_signed_thought
 from ..._steps import blocking
-from ..._upstream import is_dynamic_prompt
+from ..._upstream import PRIVATE, is_dynamic_prompt, latest
 from ._detection import Span, detect_pii
 
 __all__ = ["PIIRedactionMiddleware", "detect_pii"]
@@ -72,14 +67,13 @@ class PIIRedactionMiddleware(WrapsModelCalls):
     placement: Placements = (
         Placement(after=is_dynamic_prompt, because="personal data in its prompt reaches the model"),
         Placement(
-            before=LLMToolSelectorMiddleware,
+            before=built_ins.LLMToolSelectorMiddleware,
             because="{other} sends its own model the values that {self} hides",
         ),
     )
 
     def __init__(self, *, detector: Detector = detect_pii) -> None:
-        option = "PIIRedactionMiddleware's detector"
-        require(is_plain_function(detector, takes=1), option, "a function like detect_pii")
+        require_function(detector, "PIIRedactionMiddleware's detector", "text")
         self._detector = detector
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:

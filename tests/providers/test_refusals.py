@@ -3,7 +3,7 @@
 import pytest
 from langchain_core.exceptions import ModelError, ModelInvalidRequestError
 
-from agentkit._model_calls import is_refused_request
+from agentkit._refusals import is_refused_request
 from tests.providers.desk import on
 from tests.providers.loopback import FORBIDDEN, Refusal, Say, call
 

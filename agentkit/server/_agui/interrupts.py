@@ -6,11 +6,19 @@ import ag_ui.core as ui
 
 from agentkit._calls.answers import arguments_schema
 from agentkit._errors import InvalidAnswerError
-from agentkit._json_schema import mismatches
+from agentkit._json_schema import mismatches, object_of
 from agentkit._text import plain
 from agentkit.hitl import Answer
 from agentkit.hitl._view import Pause
 from agentkit.server._agui.transcript import Transcript
+
+# The field of a payload, and its type, for each thing that a rule may allow.
+_FIELDS = {
+    "edit": ("editedArgs", "object"),
+    "reject": ("reason", "string"),
+    "respond": ("response", "string"),
+    "remember": ("remember", "boolean"),
+}
 
 
 def interrupt_of(pause: Pause, transcript: Transcript) -> ui.Interrupt:
@@ -40,26 +48,19 @@ def interrupt_of(pause: Pause, transcript: Transcript) -> ui.Interrupt:
         reason="tool_call",
         message=None if is_hidden else call.description,
         tool_call_id=transcript.call_id_of.get(call.id) if is_sent else None,
-        response_schema=_decision_schema(allowed, can_remember=call.can_remember),
+        response_schema=_decision_schema([*allowed, "remember"] if call.can_remember else allowed),
         expires_at=call.expires_at.isoformat() if call.expires_at else None,
         metadata=metadata,
     )
 
 
-def _decision_schema(allowed: list[str], *, can_remember: bool) -> dict[str, Any]:
-    fields = [
-        ("approved", "boolean", True),
-        ("editedArgs", "object", "edit" in allowed),
-        ("reason", "string", "reject" in allowed),
-        ("response", "string", "respond" in allowed),
-        ("remember", "boolean", can_remember),
-    ]
-    properties = {name: {"type": kind} for name, kind, is_offered in fields if is_offered}
-    return {"type": "object", "properties": properties, "required": ["approved"]}
+def _decision_schema(offered: list[str]) -> dict[str, Any]:
+    fields = {name: {"type": kind} for key, (name, kind) in _FIELDS.items() if key in offered}
+    return object_of({"approved": {"type": "boolean"}}, **fields)
 
 
-def answer_to(pause: Pause, payload: Any, reviewer: str, transcript: Transcript) -> Answer:
-    call = pause.call
+def answer_to(pause: Pause, payload: Any, transcript: Transcript) -> Answer:
+    call, reviewer = pause.call, transcript.view.store.user
     if (schema := _batched_schema(call.value)) and (problems := mismatches(schema, payload)):
         raise InvalidAnswerError(
             'A batched approval takes {"decisions": [{"type": "approve"}, ...]}, with one decision '
@@ -92,22 +93,15 @@ def _batched_schema(question: Any) -> dict[str, Any] | None:
         case {"action_requests": list(), "review_configs": list(reviews)}:
             each = [_batched_decision(r["action_name"], r["allowed_decisions"]) for r in reviews]
             count = {"minItems": len(each), "maxItems": len(each)}
-            return _object(decisions={"type": "array", "prefixItems": each, **count})
+            return object_of({"decisions": {"type": "array", "prefixItems": each, **count}})
     return None
 
 
 def _batched_decision(tool_name: str, allowed: list[str]) -> dict[str, Any]:
-    action = _object(name={"const": tool_name}, args={"type": "object"})
-    needs = {"edit": "edited_action", "respond": "message"}
-    return {
-        **_object(type={"enum": list(allowed)}, message={"type": "string"}, edited_action=action),
-        "required": ["type"],
-        "allOf": [
-            {"if": _object(type={"const": decision}), "then": {"required": [key]}}
-            for decision, key in needs.items()
-        ],
-    }
-
-
-def _object(**properties: Any) -> dict[str, Any]:
-    return {"type": "object", "properties": properties, "required": list(properties)}
+    action = object_of({"name": {"const": tool_name}, "args": {"type": "object"}})
+    parts = {"message": {"type": "string"}, "edited_action": action}
+    needs = [
+        {"if": object_of({"type": {"const": decision}}), "then": {"required": [key]}}
+        for decision, key in (("edit", "edited_action"), ("respond", "message"))
+    ]
+    return object_of({"type": {"enum": list(allowed)}}, **parts) | {"allOf": needs}

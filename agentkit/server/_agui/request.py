@@ -1,7 +1,5 @@
 """Read a run request, and pick out what it adds to the stored thread. The rest is ignored."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Any
 
 import ag_ui.core as ui
@@ -20,22 +18,11 @@ from agentkit.middlewares.client_tool import Definition
 from agentkit.server._agui.attachments import large_attachments, text_in, users_message
 from agentkit.server._agui.interrupts import answer_to
 from agentkit.server._agui.transcript import HANDOVER, Transcript
-from agentkit.server._exposure import Exposure
 from agentkit.server._http import load_json, validated
 
 MAX_MESSAGES = 10_000
 MAX_PARTS = 20_000
 MAX_ID_CHARACTERS = 200
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the application gave `agui_router`, once checked."""
-
-    exposure: Exposure
-    accept_media: Collection[str]
-    allow_rewind: bool
-    shutdown_wait: float
 
 
 class RefusedError(AgentKitError):
@@ -87,17 +74,17 @@ def check_ids(name: str, *ids: str) -> None:
 class Additions:
     """What is new in a request. Reading it may block, for the receipts."""
 
-    def __init__(self, transcript: Transcript, reviewer: str, options: Options) -> None:
-        self._run, self._transcript, self._options = transcript.request, transcript, options
+    def __init__(self, transcript: Transcript) -> None:
+        self._run, self._transcript = transcript.request, transcript
         self.messages: list[HumanMessage] = []
         self.answers: list[Answer] = []
         self.warnings: list[str] = []
         self.abandons = self.rewinds = False
-        may_rewind = options.allow_rewind and _is_a_new_run(self._run.run_id, transcript.view)
+        may_rewind = transcript.exposure.allows_rewind and _is_a_new_run(self._run, transcript.view)
         if may_rewind and (again := _message_to_redo(self._run, transcript.view)):
             self.messages, self.rewinds = [again], True
             return
-        uncovered = self._read_resume(reviewer)
+        uncovered = self._read_resume()
         self._read_results()
         self._read_messages()
         if uncovered and self.messages:
@@ -109,7 +96,7 @@ class Additions:
         # Abandoning ends the whole turn, which must not take an unanswered interrupt with it.
         self.abandons = self.abandons and not uncovered
 
-    def _read_resume(self, reviewer: str) -> list[str]:
+    def _read_resume(self) -> list[str]:
         """Returns the open interrupts that have no entry."""
         asked = {question.id: question for question in self._transcript.interrupts}
         statuses: dict[str, str] = {}
@@ -120,7 +107,7 @@ class Additions:
             if question and entry.status == "cancelled":
                 self.abandons = True
             elif question:
-                self.answers.append(answer_to(question, entry.payload, reviewer, self._transcript))
+                self.answers.append(answer_to(question, entry.payload, self._transcript))
             else:
                 name = shorten(repr(entry.interrupt_id), 80)
                 self.warnings.append(f"Interrupt {name} is not open, so its answer was skipped.")
@@ -150,12 +137,13 @@ class Additions:
         sent, known = self._run.messages, {message.id for message in self._transcript.stored}
         start = max((n + 1 for n, message in enumerate(sent) if message.id in known), default=0)
         unknown = {m.id: m for m in sent[start:] if isinstance(m, ui.UserMessage)}
-        view = self._transcript.view
+        view, accepted = self._transcript.view, self._transcript.exposure.accepted_media
+
         repeated = view.store.received(unknown, view.top.checkpoint_id or "")
         for message in (m for m in unknown.values() if m.id not in repeated):
-            if not self._options.accept_media:
+            if not accepted:
                 self._warn_of_media(message)
-            if said := users_message(message, self._options.accept_media):
+            if said := users_message(message, accepted):
                 self.messages.append(said)
 
     def _warn_of_media(self, message: ui.UserMessage | ui.ToolMessage) -> None:
@@ -164,8 +152,8 @@ class Additions:
             self.warnings.append(f"Only text is passed on; dropped: {', '.join(dropped)}.")
 
 
-def _is_a_new_run(run_id: str, view: ThreadView) -> bool:
-    keys = [f"\t{run_id}"]  # no message's id holds a tab
+def _is_a_new_run(run: ui.RunAgentInput, view: ThreadView) -> bool:
+    keys = [f"\t{run.run_id}"]  # no message's id holds a tab
     if is_new := not view.store.received(keys, ""):
         view.store.receive(keys)
     return is_new

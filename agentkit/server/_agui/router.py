@@ -11,14 +11,14 @@ from agentkit._errors import AgentConfigError, ThreadBusyError, logger
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, empty_seats
 from agentkit._ledger.store import ThreadStore
-from agentkit._options import require, seconds
+from agentkit._options import read_names, require, seconds
 from agentkit._text import shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
 from agentkit.hitl._conversation import checked_saver, checked_thread_id
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread, ledger_of
 from agentkit.middlewares import ApprovalMiddleware
-from agentkit.server._agui.request import Options, check_ids, parse
+from agentkit.server._agui.request import check_ids, parse
 from agentkit.server._agui.run import Run
 from agentkit.server._exposure import Exposure
 from agentkit.server._http import Identify, call_with, identity_of, read_body
@@ -82,10 +82,10 @@ def agui_router(
             "accept_context needs middleware to show the context to the model. Add "
             "ClientToolMiddleware() to the agent."
         )
-    hidden = _hidden_tools(agent, hide_tools)
-    exposure = Exposure(tuple(expose_state), expose_errors, expose_reasoning, hidden)
+    shown = tuple(expose_state), expose_errors, expose_reasoning, _hidden_tools(agent, hide_tools)
+    exposure = Exposure(*shown, _media_types(accept_media), allow_rewind)
     patience = seconds(shutdown_wait, "agui_router's shutdown_wait")
-    options = Options(exposure, _media_types(accept_media), allow_rewind, patience)
+
     router, is_async = APIRouter(), AsyncCheck(saver)
 
     async def open_thread(request: Request, identity: str, name: str) -> Thread:
@@ -102,7 +102,7 @@ def agui_router(
         if accept_context and run.context:
             text = "\n".join(f"{entry.description}: {entry.value}" for entry in run.context)
             thread.page_context = shorten(text, MAX_CONTEXT_CHARACTERS)
-        return Run(thread, run, identity, options, is_async=await is_async())
+        return Run(thread, run, exposure, patience, await is_async())
 
     def with_staff(thread_id: str) -> dict[str, Any]:
         store = ThreadStore(ledger, saver, thread_id)
@@ -159,22 +159,18 @@ def _stored_id(identity: str, name: str) -> str:
 
 
 def _shows_context(graph: Graph) -> bool:
-    layers = layers_in(graph.channels).values()
-    return any(isinstance(each, ApprovalMiddleware) for each in layers) or any(
-        key in graph.channels for key in _LAYER_KEYS
-    )
+    is_marked = any(isinstance(m, ApprovalMiddleware) for m in layers_in(graph.channels).values())
+    return is_marked or any(key in graph.channels for key in _LAYER_KEYS)
 
 
 def _media_types(patterns: Any) -> tuple[str, ...]:
-    is_list = isinstance(patterns, Collection) and not isinstance(patterns, str)
-    are_types = is_list and all(isinstance(each, str) and "/" in each for each in patterns)
-    require(are_types, "agui_router's accept_media", 'a list of media types, such as ["image/*"]')
+    wanted = "agui_router's accept_media", 'a list of media types, such as ["image/*"]'
+    require(all("/" in each for each in read_names(patterns, *wanted)), *wanted)
     return tuple(each.lower() for each in patterns)
 
 
 def _hidden_tools(agent: Graph, names: Collection[str]) -> frozenset[str]:
-    are_names = not isinstance(names, str) and all(isinstance(name, str) for name in names)
-    require(are_names, "hide_tools", 'a list of tool names, such as ["lookup"]')
+    read_names(names, "hide_tools", 'a list of tool names, such as ["lookup"]')
     # Not an error: a sub-agent's tools, and those added at run time, cannot be seen from here.
     if (known := backend_tools(agent)) and (unknown := sorted(set(names) - known.keys())):
         logger.warning("hide_tools names %s, which the agent's own tools do not include.", unknown)

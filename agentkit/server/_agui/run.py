@@ -12,14 +12,9 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
 from langgraph.errors import GraphDrained
 
-from agentkit._errors import (
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-    ThreadBusyError,
-    logger,
-)
-from agentkit._model_calls import is_refused_request
+from agentkit import _errors as errors
+from agentkit._errors import logger
+from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, blocking
 from agentkit._text import describe, to_json
 from agentkit._upstream import Graph, backend_tools
@@ -28,10 +23,10 @@ from agentkit.hitl._summarized import summarized_messages
 from agentkit.hitl._thread import Thread, refuse_if_with_staff
 from agentkit.hitl._view import ThreadView
 from agentkit.server._agui.live_events import LiveEvents
-from agentkit.server._agui.request import Additions, Options, RefusedError
+from agentkit.server._agui.request import Additions, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript
-from agentkit.server._exposure import stored_messages
+from agentkit.server._exposure import Exposure, stored_messages
 from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel
 
 _NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
@@ -47,13 +42,13 @@ class Run(StreamingResponse):
     """
 
     def __init__(
-        self, thread: Thread, request: ui.RunAgentInput, user: str, options: Options, is_async: bool
+        self, thread: Thread, request: Any, exposure: Exposure, shutdown_wait: float, is_async: bool
     ) -> None:
         super().__init__(self._events(), media_type="text/event-stream", headers=_NO_BUFFERING)
-        self._thread, self._request, self._user, self._options = thread, request, user, options
+        self._thread, self._request, self._exposure = thread, request, exposure
         self._ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
         self._is_async, self._tools = is_async, _ToolWatch(thread.agent)
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._shutdown_wait = asyncio.get_running_loop(), shutdown_wait
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
     async def __call__(self, *asgi: Any, **kwargs: Any) -> None:
@@ -82,7 +77,7 @@ class Run(StreamingResponse):
             task.cancel()
         while not task.done() and not is_shutting_down(uvicorn_server()):
             await asyncio.wait([task], timeout=_POLL_SECONDS)
-        await wait_or_cancel([task], self._options.shutdown_wait)
+        await wait_or_cancel([task], self._shutdown_wait)
 
     async def _work(self) -> None:
         try:
@@ -106,7 +101,7 @@ class Run(StreamingResponse):
         yield from self._begin((yield from thread.hold()))
         failure: ui.RunErrorEvent | None = None
         try:
-            added = yield blocking(Additions, self._before, self._user, self._options)
+            added = yield blocking(Additions, self._before)
             for warning in added.warnings[:_MAX_WARNINGS]:
                 logger.warning("%s", warning)
                 self._emit(ui.CustomEvent(name="warning", value=warning))
@@ -136,7 +131,7 @@ class Run(StreamingResponse):
         if added.rewinds:
             try:
                 view = yield from thread.drop(view, added.messages[0].id)
-            except NotAllowedError as refusal:
+            except errors.NotAllowedError as refusal:
                 if view.can_proceed:  # the client is trying a failed run again
                     return (yield from thread.proceed(view))
                 raise RefusedError(str(refusal), "rewind_refused") from None
@@ -163,13 +158,13 @@ class Run(StreamingResponse):
         return view
 
     def _error_event(self, error: Exception) -> ui.RunErrorEvent:
-        if isinstance(error, ThreadBusyError):
+        if isinstance(error, errors.ThreadBusyError):
             text = "This thread is busy with another run. Try again when that has finished."
             return ui.RunErrorEvent(code="thread_busy", message=text)
-        if isinstance(error, InvalidAnswerError | StaleAnswerError):
+        if isinstance(error, errors.InvalidAnswerError | errors.StaleAnswerError):
             details = {"fields": fields} if (fields := getattr(error, "fields", None)) else None
             return ui.RunErrorEvent(code="invalid_answer", message=str(error), metadata=details)
-        if isinstance(error, RefusedError | NotAllowedError):
+        if isinstance(error, RefusedError | errors.NotAllowedError):
             return ui.RunErrorEvent(code=getattr(error, "code", "in_review"), message=str(error))
         if not isinstance(error, GraphDrained):  # the client has gone
             logger.error("Run %r failed.", self._request.run_id, exc_info=error)
@@ -178,12 +173,12 @@ class Run(StreamingResponse):
             code, text = "run_refused", "The model's service refused this turn. Say something else."
         elif getattr(error, "is_retryable", True) is False:
             text = "The model cannot be used until its set-up is mended."
-        message = describe(error) if self._options.exposure.errors else text
+        message = describe(error) if self._exposure.errors else text
         return ui.RunErrorEvent(code=code, message=message)
 
     def _transcript(self, view: ThreadView) -> Steps[Transcript]:
         stored = stored_messages(view, (yield from summarized_messages(view)))
-        return Transcript(view, stored, self._request, self._options.exposure)
+        return Transcript(view, stored, self._request, self._exposure)
 
     def _show(self, item: BaseMessage | list[ui.BaseEvent]) -> None:
         self._emit(*(self._live.of(item) if isinstance(item, BaseMessage) else item))

@@ -107,9 +107,8 @@ class Snapshot:
     def _result(self, key: str, result: ToolMessage, call_id: str, tool: str) -> ui.ToolMessage:
         text = self._exposure.result_of(tool, result)
         error = text if result.status == "error" and signed_status(result) != "unknown" else None
-        return ui.ToolMessage(
-            id=key, tool_call_id=call_id, content=text, error=error, metadata=_metadata_of(result)
-        )
+        ending: dict[str, Any] = {"error": error, "metadata": _metadata_of(result)}
+        return ui.ToolMessage(id=key, tool_call_id=call_id, content=text, **ending)
 
 
 def _is_from_a_guard(reply: AIMessage) -> bool:

@@ -1,5 +1,7 @@
 """A stored thread in AG-UI's terms: its calls, their ids, and whose turn each one is."""
 
+from dataclasses import dataclass
+
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall
 
@@ -19,15 +21,15 @@ def stand_in_id(call_id: str) -> str:
     return f"{call_id}-not-run"
 
 
+@dataclass
 class Transcript:
-    def __init__(
-        self,
-        view: ThreadView,
-        stored: list[BaseMessage],
-        request: ui.RunAgentInput,
-        exposure: Exposure,
-    ) -> None:
-        self.view, self.stored, self.request, self.exposure = view, stored, request, exposure
+    view: ThreadView
+    stored: list[BaseMessage]
+    request: ui.RunAgentInput
+    exposure: Exposure
+
+    def __post_init__(self) -> None:
+        view, request = self.view, self.request
         self.is_library = request.protocol_version is not None
         """`@ag-ui/client` states its version, and CopilotKit and assistant-ui are built on it.
 

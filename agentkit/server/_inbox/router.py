@@ -1,6 +1,6 @@
 """The reviewer's page and its JSON API."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ from pydantic import BaseModel, Field
 
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
 from agentkit._inbox.inbox import MAX_NAME, MAX_PAGE, Inbox
-from agentkit._inbox.reviews import Listed
+from agentkit._inbox.reviews import Listed, Page
 from agentkit._options import require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
@@ -23,6 +23,7 @@ from agentkit.server._http import Identify, Model, identity_of, load_json, read_
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.worker import Worker
 
+Caller = api.InboxCaller
 _PAGE = Path(__file__).parents[1] / "page"
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
@@ -47,10 +48,9 @@ _REFUSALS = {
 }
 
 
-After = Annotated[
-    str | None, Query(max_length=200, description="The last `cursor` of the previous page.")
-]
+_AFTER = Query(max_length=200, description="The last `cursor` of the previous page.")
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
+Count = Annotated[int, Query(ge=0, le=20)]
 Name = Annotated[str | None, Query(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f]+$")]
 # Beyond these years, a time may not convert to UTC.
 Time = Annotated[datetime, Field(ge=datetime(1971, 1, 1), lt=datetime(9999, 1, 1))] | None
@@ -88,13 +88,13 @@ def inbox_router(
     worker = Worker(inbox, every, seconds(shutdown_wait, "inbox_router's shutdown_wait"))
     router = APIRouter(route_class=_Route, lifespan=worker.lifespan, tags=["inbox"])
 
-    async def admit(request: Request) -> api.InboxCaller:
+    async def admit(request: Request) -> Caller:
         if every:
             worker.start()
         name = await identity_of(identify, request)
         if not (roles := await arun(inbox._roles_of(name))):
             raise NotAllowedError(f"{name!r} holds no role, so has no inbox.")
-        return api.InboxCaller(name=name, roles=sorted(roles))
+        return Caller(name=name, roles=sorted(roles))
 
     @router.get(path or "/", response_class=HTMLResponse)
     async def inbox_page(request: Request) -> Response:
@@ -119,38 +119,33 @@ def inbox_router(
     return router
 
 
-def _api_router(
-    inbox: Inbox, admit: Callable[[Request], Awaitable[api.InboxCaller]], worker: Worker
-) -> APIRouter:
+def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> APIRouter:
     """The docstrings of its endpoints go into OpenAPI."""
     guards = [Depends(_refuse_other_sites)]
     router = APIRouter(route_class=_Route, dependencies=guards, responses=_described(401, 403, 422))
     caller: Any = Depends(admit)
+    paged: Any = Depends(_page)
     reviews = inbox._reviews
 
-    async def find(me: api.InboxCaller, kind: str, id: str) -> Listed:
+    async def find(me: Caller, kind: str, id: str) -> Listed:
         if (listed := await run_in_threadpool(reviews.find, kind, id)) and me.may_see(listed):
             return listed
         raise HTTPException(404, "There is nothing under this id that your roles cover.")
 
     @router.get("/me")
-    def get_caller(me: api.InboxCaller = caller) -> api.InboxCaller:
+    def get_caller(me: Caller = caller) -> Caller:
         """Who is calling, and the roles that they hold."""
         return me
 
     @router.get("/pending")
-    def list_pending(
-        after: After = None, limit: Limit = 100, me: api.InboxCaller = caller
-    ) -> list[api.InboxReview]:
+    def list_pending(page: Page = paged, me: Caller = caller) -> list[api.InboxReview]:
         """The open reviews in which the caller can fill a seat, oldest first."""
-        page = reviews.open("review", api.place_of(after), limit, me.can_decide)
-        return [api.InboxReview.of(listed, me) for listed in page]
+        found = reviews.open("review", page._replace(is_wanted=me.can_decide))
+        return [api.InboxReview.of(listed, me) for listed in found]
 
     @router.get("/reviews/{review_id}", responses=_described(404))
     async def get_review(
-        review_id: str,
-        messages: Annotated[int, Query(ge=0, le=20)] = 6,
-        me: api.InboxCaller = caller,
+        review_id: str, messages: Count = 6, me: Caller = caller
     ) -> api.InboxReviewInFull:
         """One review, open or closed, with that many of the messages that led to it."""
         listed = await find(me, "review", review_id)
@@ -165,7 +160,7 @@ def _api_router(
 
     @router.post("/reviews/{review_id}/decide", **_takes(api.InboxDecision))
     async def decide_review(
-        review_id: str, request: Request, me: api.InboxCaller = caller
+        review_id: str, request: Request, me: Caller = caller
     ) -> api.InboxReview:
         """Store the caller's decision. The one that closes the review returns after its run."""
         decision = await _read_as(api.InboxDecision, request)
@@ -176,15 +171,13 @@ def _api_router(
         return api.InboxReview.of(await worker.do(inbox._vote(answer)), me)
 
     @router.get("/unknown")
-    def list_unknown(
-        after: After = None, limit: Limit = 100, me: api.InboxCaller = caller
-    ) -> list[api.InboxUnknownCall]:
+    def list_unknown(page: Page = paged, me: Caller = caller) -> list[api.InboxUnknownCall]:
         """The approved calls whose outcome is unknown and the caller's to find, oldest first."""
-        page = reviews.open("unknown", api.place_of(after), limit, me.may_see)
-        return list(map(api.InboxUnknownCall.of, page))
+        found = reviews.open("unknown", page._replace(is_wanted=me.may_see))
+        return list(map(api.InboxUnknownCall.of, found))
 
     @router.post("/unknown/{id}/resolve", status_code=204, **_takes(api.InboxResolution))
-    async def resolve_unknown(id: str, request: Request, me: api.InboxCaller = caller) -> None:
+    async def resolve_unknown(id: str, request: Request, me: Caller = caller) -> None:
         """Record what the outside system says of an unknown outcome."""
         found = await _read_as(api.InboxResolution, request)
         await find(me, "unknown", id)
@@ -196,17 +189,20 @@ def _api_router(
         name: Name = None,
         since: Time = None,
         until: Time = None,
-        after: After = None,
-        limit: Limit = 100,
-        me: api.InboxCaller = caller,
+        page: Page = paged,
+        me: Caller = caller,
     ) -> list[api.InboxReview]:
         """Closed reviews, newest first: those in which `by` decided, of the tool `name`, and
         closed from `since` and before `until`."""
-        before = api.place_of(after) or ((until, "") if until else None)
-        page = reviews.closed(by, name, since, before, limit, me.may_see)
-        return [api.InboxReview.of(listed, me) for listed in page]
+        before = page.after or ((until, "") if until else None)
+        found = reviews.closed(Page(before, page.limit, me.may_see), by, name, since)
+        return [api.InboxReview.of(listed, me) for listed in found]
 
     return router
+
+
+def _page(after: Annotated[str | None, _AFTER] = None, limit: Limit = 100) -> Page:
+    return Page(api.place_of(after), limit)
 
 
 async def _read_as(model: type[Model], request: Request) -> Model:

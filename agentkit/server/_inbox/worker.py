@@ -5,17 +5,15 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi.concurrency import run_in_threadpool
 
 from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
-from agentkit._steps import Steps, arun, run, users_loop
+from agentkit._steps import Steps, T, arun, run, users_loop
 from agentkit.hitl._running import start_task
 from agentkit.server._runtime import AsyncCheck, is_shutting_down, uvicorn_server, wait_or_cancel
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 
@@ -35,7 +33,7 @@ class Worker:
 
     async def do(self, steps: Steps[T]) -> T:
         """In a task of its own, so that a cancelled request does not cut off an approved tool."""
-        return await asyncio.shield(_held_in(self._running, start_task(self._carry_out(steps))))
+        return await asyncio.shield(start_task(self._carry_out(steps), self._running))
 
     async def _carry_out(self, steps: Steps[T]) -> T:
         if await self._is_async():
@@ -83,7 +81,7 @@ class Worker:
             if (sweep and not sweep.done()) or not getattr(server, "started", True):
                 idle_since = time.monotonic()
             elif self._every and time.monotonic() - idle_since >= self._every:
-                sweep = _held_in(awaited, asyncio.create_task(self._sweep(is_stopping)))
+                sweep = start_task(self._sweep(is_stopping), awaited)
                 idle_since = time.monotonic()
             await asyncio.sleep(min(_POLL_SECONDS, self._every or _POLL_SECONDS))
         if self._life is life and not await wait_or_cancel(self._running, self._shutdown_wait):
@@ -97,9 +95,3 @@ class Worker:
             await self.do(self._inbox._sweep(is_stopping))
         except Exception:
             logger.exception("The inbox's sweep failed. The next is in %g s.", self._every)
-
-
-def _held_in(tasks: set[asyncio.Task[Any]], task: asyncio.Task[T]) -> asyncio.Task[T]:
-    tasks.add(task)
-    task.add_done_callback(tasks.discard)
-    return task
