@@ -4,12 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
 import langchain.agents
-from langchain.agents.middleware import (
-    AgentMiddleware,
-    AgentState,
-    InputAgentState,
-    OutputAgentState,
-)
+from langchain.agents import middleware as built_ins
+from langchain.agents.middleware import AgentState, InputAgentState, OutputAgentState
 from langchain.agents.middleware.types import ContextT, ResponseT, StateT_co
 from langchain.agents.structured_output import ResponseFormat
 from langchain_core.language_models import BaseChatModel
@@ -21,7 +17,7 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer
 
 from agentkit._calls.gate import WrapsToolCalls, guarded_tool_nodes, inherits_hook
-from agentkit._checks import build_checked
+from agentkit._checks._build_time import build_checked
 from agentkit._model_calls import WrapsModelCalls
 from agentkit._upstream import has_hook, tool_node
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
@@ -35,7 +31,7 @@ def create_agent(
     tools: _Tools = None,
     *,
     system_prompt: str | SystemMessage | None = None,
-    middleware: Sequence[AgentMiddleware[StateT_co, ContextT]] = (),
+    middleware: Sequence[built_ins.AgentMiddleware[StateT_co, ContextT]] = (),
     response_format: ResponseFormat[ResponseT] | type[ResponseT] | dict[str, Any] | None = None,
     state_schema: type[AgentState[ResponseT]] | None = None,
     context_schema: type[ContextT] | None = None,

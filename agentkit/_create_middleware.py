@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias, cast, get_args
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, hook_config
 from langchain.agents.middleware.types import JumpTo, ToolCallRequest
@@ -12,7 +12,7 @@ from langgraph.runtime import Runtime
 
 from agentkit._checks._run_time import NODE_HOOKS, WRAP_HOOKS
 from agentkit._errors import AgentConfigError, HookMistakeError
-from agentkit._options import accepts
+from agentkit._options import accepts, checked_name, require
 from agentkit._placement import Placements, read_placements
 from agentkit._steps import Steps, arun, blocking, relay, run
 from agentkit._upstream import declared_jumps
@@ -66,8 +66,7 @@ def create_middleware(
         retry = create_middleware("retry", wrap_model_call=retry_once)
         ```
     """
-    if not isinstance(name, str) or not name or set(name) & set(":|"):
-        raise AgentConfigError(f"create_middleware needs a name without ':' or '|', not {name!r}.")
+    checked_name(name, "create_middleware")
     given = (before_agent, before_model, after_model, after_agent)
     nodes = {hook: fn for hook, fn in zip(NODE_HOOKS, given, strict=True) if fn is not None}
     jumps = _jumps_by_hook(name, can_jump_to, list(nodes))
@@ -80,8 +79,7 @@ def create_middleware(
     for hook, generator in zip(WRAP_HOOKS, (wrap_model_call, wrap_tool_call), strict=True):
         if generator is not None:
             members |= _wrap_methods(name, hook, generator)
-    middleware: AgentMiddleware[Any, Any, Any] = type(name, (AgentMiddleware,), members)()
-    return middleware
+    return cast("AgentMiddleware[Any, Any, Any]", type(name, (AgentMiddleware,), members)())
 
 
 def _jumps_by_hook(name: str, given: Any, hooks: list[str]) -> dict[str, list[JumpTo]]:
@@ -89,16 +87,12 @@ def _jumps_by_hook(name: str, given: Any, hooks: list[str]) -> dict[str, list[Ju
     if given and not (jumps and jumps.keys() <= set(hooks)):
         raise AgentConfigError(f"{name}: can_jump_to is for its node hooks, which are {hooks}.")
     for targets in jumps.values():
-        if not set(targets) <= set(get_args(JumpTo)):
-            raise AgentConfigError(
-                f"{name}: can_jump_to takes a list drawn from {get_args(JumpTo)}, not {targets!r}."
-            )
+        expected = f"a list drawn from {get_args(JumpTo)}, not {targets!r}"
+        require(set(targets) <= set(get_args(JumpTo)), f"{name}: can_jump_to", expected)
     return {hook: list(targets) for hook, targets in jumps.items() if targets}
 
 
-def _node_methods(
-    name: str, hook: str, function: NodeHook, jumps: list[JumpTo] | None
-) -> dict[str, Any]:
+def _node_methods(name: str, hook: str, function: NodeHook, jumps: Any) -> dict[str, Any]:
     is_lazy = inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function)
     if is_lazy or not accepts(function, 2):
         raise AgentConfigError(

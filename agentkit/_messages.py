@@ -8,26 +8,23 @@ from typing import Any, TypeAlias, cast
 from uuid import uuid4
 
 from langchain.agents.middleware import ModelResponse
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    HumanMessage,
-    ToolCall,
-    ToolMessage,
-    convert_to_messages,
-    get_notification_metadata,
-)
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.messages.utils import convert_to_messages
 from langgraph.types import Command, Overwrite
 
 from agentkit import _marks as marks
+from agentkit._upstream import source_of
 
 ToolResult: TypeAlias = ToolMessage | Command[Any]
 Pairs: TypeAlias = list[tuple[ToolCall, ToolMessage | None]]
 
 
+MEDIA_BLOCKS = ("image", "audio", "video", "file")
+
+
 def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
     """Without the summaries and notes that are written in the user's role."""
-    return [m for m in messages if isinstance(m, HumanMessage) and not get_notification_metadata(m)]
+    return [m for m in messages if isinstance(m, HumanMessage) and not source_of(m)]
 
 
 def turn_of(messages: Sequence[BaseMessage]) -> str | None:
@@ -83,6 +80,10 @@ def error_message(call: ToolCall, text: str) -> ToolMessage:
 
 def result_for(call: ToolCall, text: str, status: str) -> ToolMessage:
     return ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status=status)
+
+
+def media_in(message: BaseMessage) -> list[str]:
+    return [block["type"] for block in message.content_blocks if block["type"] in MEDIA_BLOCKS]
 
 
 def reasoning_in(message: BaseMessage) -> str:

@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import (
     AgentMiddleware,
-    ExtendedModelResponse,
     ModelCallResult,
     ModelRequest,
     ModelResponse,
 )
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
-from langchain_core.messages import AIMessage, HumanMessage, add_notification_metadata
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.types import Command
@@ -22,7 +22,7 @@ from agentkit import _marks as marks
 from agentkit._calls.call import current_run, note_new_replies
 from agentkit._errors import LimitExceededError
 from agentkit._steps import Steps, arun, blocking, pass_on, run
-from agentkit._upstream import is_inside_a_tool
+from agentkit._upstream import is_inside_a_tool, note_from
 
 ModelSteps: TypeAlias = Steps[ModelCallResult[Any]]
 
@@ -40,7 +40,7 @@ def with_page_context(request: ModelRequest[Any]) -> ModelRequest[Any]:
         return request
     if is_inside_a_tool(get_config()["configurable"].get("checkpoint_ns", "").split("|")):
         return request
-    note = add_notification_metadata(HumanMessage(_PREFACE + run.page_context, id=_ID), source=_ID)
+    note = note_from(_ID, _PREFACE + run.page_context, _ID)
     messages = list(request.messages)
     said = [n for n, message in enumerate(messages) if isinstance(message, HumanMessage)]
     messages.insert(said[-1] if said else 0, note)
@@ -49,7 +49,7 @@ def with_page_context(request: ModelRequest[Any]) -> ModelRequest[Any]:
 
 def with_state(response: ModelResponse[Any], update: dict[str, Any]) -> ModelCallResult[Any]:
     """A model's response plus a state update, which may be empty."""
-    return ExtendedModelResponse(response, Command(update=update) if update else None)
+    return built_ins.ExtendedModelResponse(response, Command(update=update) if update else None)
 
 
 class WrapsModelCalls(AgentMiddleware[Any, Any, Any]):

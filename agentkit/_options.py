@@ -45,6 +45,13 @@ def read_names(given: Any, option: str, expected: str) -> tuple[str, ...]:
     return tuple(given)
 
 
+def checked_name(name: object, owner: str) -> str:
+    """LangGraph names a graph's nodes after it."""
+    if not isinstance(name, str) or not name or set(name) & set(":|"):
+        raise AgentConfigError(f"{owner} needs a name without ':' or '|', not {name!r}.")
+    return name
+
+
 def is_count(value: object, *, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 from langchain.agents.middleware import AgentMiddleware
 
-from agentkit._errors import AgentConfigError
 from agentkit._options import is_plain_function, require
 
+_RULES = 'a Placement or a list of them, as in Placement(after=AuditMiddleware, because="…")'
+_OTHERS = "a middleware class, a tuple of them, or a plain function of one middleware"
 _Others: TypeAlias = type | tuple[type, ...] | Callable[[Any], object]
 
 
@@ -43,12 +44,7 @@ class Placement:
         given = {s: o for s, o in (("before", self.before), ("after", self.after)) if o is not None}
         require(given, "Placement", "given before=, after= or both")
         for side, others in given.items():
-            require(
-                _names_middleware(others),
-                f"Placement's {side}",
-                "a middleware class, a tuple of them, or a plain function of one middleware, "
-                f"not {others!r}",
-            )
+            require(_names_middleware(others), f"Placement's {side}", f"{_OTHERS}, not {others!r}")
         is_text = isinstance(self.because, str) and self.because.strip()
         require(is_text, "Placement's because", "text that says what goes wrong in another order")
         require(isinstance(self.required, bool), "Placement's required", "True or False")
@@ -59,11 +55,8 @@ Placements: TypeAlias = Placement | Sequence[Placement]
 
 def read_placements(declared: object, owner: str) -> tuple[Placement, ...]:
     rules = tuple(declared) if isinstance(declared, list | tuple) else (declared,)
-    if not all(isinstance(rule, Placement) for rule in rules):
-        raise AgentConfigError(
-            f"{owner}'s placement must be a Placement or a list of them, as in "
-            f'Placement(after=AuditMiddleware, because="…"), not {declared!r}.'
-        )
+    are_rules = all(isinstance(rule, Placement) for rule in rules)
+    require(are_rules, f"{owner}'s placement", f"{_RULES}, not {declared!r}")
     return rules
 
 

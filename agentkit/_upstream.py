@@ -18,14 +18,9 @@ from typing import Annotated, Any, NoReturn, NotRequired, Self, TypeAlias, TypeV
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 from langchain.agents.middleware.types import OmitFromSchema
 from langchain.tools import InjectedState, InjectedStore, ToolRuntime
+from langchain_core import messages as lc
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import (
-    BaseMessage,
-    ToolCall,
-    ToolMessage,
-    add_notification_metadata,
-    get_notification_metadata,
-)
+from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langgraph.channels import UntrackedValue
@@ -396,12 +391,7 @@ def may_stop_tasks(handler: type) -> None:
 Writes: TypeAlias = Sequence[tuple[str, Any]]
 
 _NO_TASK = "00000000-0000-0000-0000-000000000000"
-_STORAGE = {
-    "InMemorySaver": "memory",
-    "SqliteSaver": "sqlite",
-    "AsyncSqliteSaver": "sqlite",
-    "BasePostgresSaver": "postgres",
-}
+_STORAGE = {"InMemorySaver": "memory", "SqliteSaver": "sqlite", "BasePostgresSaver": "postgres"}
 
 
 @dataclass
@@ -437,7 +427,7 @@ def sends_in(saved: CheckpointTuple | None) -> list[Any]:
 
 def storage_of(saver: object) -> str | None:
     """By name, as the packages of the last two are optional."""
-    names = {kind.__name__ for kind in type(saver).__mro__}
+    names = {kind.__name__.removeprefix("Async") for kind in type(saver).__mro__}
     return next((storage for name, storage in _STORAGE.items() if name in names), None)
 
 
@@ -474,14 +464,24 @@ _APPROVAL: HumanInTheLoopMiddleware[Any, Any, Any] = HumanInTheLoopMiddleware({}
 EDIT_NOTICE = _APPROVAL.edit_notice
 
 
+def note_from(source: str, text: str, id: str) -> HumanMessage:
+    """In the user's role, but marked as not theirs."""
+    return lc.add_notification_metadata(HumanMessage(text, id=id), source=source)
+
+
+def source_of(message: BaseMessage) -> str | None:
+    """Who wrote a note or a summary. A user's own message has no source."""
+    notice = lc.get_notification_metadata(message)
+    return notice["source"] if notice else None
+
+
 def is_a_decision(message: BaseMessage) -> bool:
     """Whether a reviewer's rejection or response stands in the tool's place."""
-    notice = get_notification_metadata(message)
-    return notice is not None and notice["source"] == _DECISION
+    return source_of(message) == _DECISION
 
 
 def as_a_decision(message: ToolMessage, decision: str) -> ToolMessage:
-    return add_notification_metadata(message, source=_DECISION, data={"decision": decision})
+    return lc.add_notification_metadata(message, source=_DECISION, data={"decision": decision})
 
 
 def default_description(name: str, args: dict[str, Any]) -> str:
@@ -510,8 +510,7 @@ def reports_a_call_limit(reply: BaseMessage) -> bool:
 
 def is_a_summary(message: BaseMessage) -> bool:
     """`SummarizationMiddleware` puts one in the place of the messages that it removes."""
-    notice = get_notification_metadata(message)
-    return notice is not None and notice["source"] == "summarization"
+    return source_of(message) == "summarization"
 
 
 def is_dynamic_prompt(middleware: AgentMiddleware[Any, Any, Any]) -> bool:

@@ -17,17 +17,10 @@ from .. import _marks as marks
 from .. import _upstream as upstream
 from .._calls.arguments import Arguments, InvalidArguments, Parameters
 from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
-from .._calls.gate import (
-    NOT_AS_REVIEWED,
-    Gate,
-    WrapsToolCalls,
-    arguments_for,
-    final_arguments,
-    take_stored_decision,
-)
+from .._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, take_stored_decision
 from .._errors import AgentConfigError, HookMistakeError, logger
 from .._json_schema import object_of
-from .._ledger import Ledger, sql
+from .._ledger import Ledger, checked_ledger, sql
 from .._ledger.record import (
     DECISION_KEY,
     CallRecord,
@@ -35,11 +28,10 @@ from .._ledger.record import (
     delivery_id,
     empty_seats,
     move_clock,
-    standing,
 )
 from .._messages import ToolResult, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls
-from .._options import is_plain_function, require
+from .._options import is_plain_function
 from .._refusals import is_about_signatures
 from .._steps import Steps, blocking
 from .._text import plain, to_json
@@ -165,8 +157,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     """
 
     def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
-        require(isinstance(ledger, Ledger | None), "ledger", 'a Ledger("sqlite:///ledger.db")')
-        self._rules, self._ledger = _read_rules(tool_names), ledger
+
+        self._rules, self._ledger = _read_rules(tool_names), checked_ledger(ledger)
 
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
@@ -180,7 +172,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
                 raise
         return with_call_ids((yield request.override(messages=messages)))
 
-    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+    def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
         gate = Gate.of(request)
         call, rule = gate.call, self._rules.get(request.tool_call["name"])
         if rule is not None and (result := (yield from self._consult(rule, call, request))):
@@ -194,15 +186,13 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         if call.is_over and is_shielded and (ending := call.ending()):
             return ending
         if decision := self._decision_on(call):
-            return (yield from self._carry_out(gate, request, decision))
+            return (yield from self._carry_out(request, decision))
         return (yield from gate.through(request))
 
     def _decision_on(self, call: Call) -> Question | None:
         return next((each for each in reversed(call.decisions) if each.asker == self.name), None)
 
-    def _consult(
-        self, rule: ApprovalRule, call: Call, request: ToolCallRequest
-    ) -> Steps[ToolResult | None]:
+    def _consult(self, rule: ApprovalRule, call: Call, request: ToolCallRequest) -> Steps[Any]:
         """Pauses, or adds a decision to the record. Returns the result, if the call ends here."""
         name, earlier = request.tool_call["name"], self._decision_on(call)
         has_run = (call.has_result or call.record.attempt) and not call.older_answers
@@ -235,7 +225,9 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         question.asked["ledger"] = yield blocking(lambda: call.store and call.store.ledger_id())
         if seats:
             run = _require_an_inbox(call, request, detach=rule.get("detach", False))
-            _address_to_staff(question, seats, votes, request)
+            is_listed = any(tool.name == name for tool in request.runtime.tools)
+            question.asked |= {"attempt_key": call.record.key, "is_listed": is_listed}
+            question.address_to_staff(seats, votes)
             if rule.get("detach"):
                 return call.sent_for_review((yield blocking(_detach, question, call, run)))
         yield from call.ask(question)
@@ -283,9 +275,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
                 return True
         return False
 
-    def _require_staff(
-        self, call: Call, request: ToolCallRequest, name: str, args: dict[str, Any]
-    ) -> ToolResult | None:
+    def _require_staff(self, call: Call, request: ToolCallRequest, name: str, args: Any) -> Any:
         """At the tool, in case middleware further in has changed the call."""
         final = request.override(tool_call={**request.tool_call, "name": name, "args": args})
         if call.attempted_earlier or not (seats := seats_today(self, final, if_asked=True)):
@@ -295,10 +285,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             return None
         return call.refuse("denied", NOT_AS_REVIEWED)
 
-    def _carry_out(
-        self, gate: Gate, request: ToolCallRequest, decision: Question
-    ) -> Steps[ToolResult]:
-        call = gate.call
+    def _carry_out(self, request: ToolCallRequest, decision: Question) -> Steps[ToolResult]:
+        call = (gate := Gate.of(request)).call
         if decision.is_positional and decision.id not in call.honoured:
             take_stored_decision()  # or the next `interrupt()` would
         call.honoured.append(decision.id)
@@ -311,7 +299,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         if (attempt := call.record.attempt) and call.ending():
             args, call.status = attempt["args"], None
         else:
-            call.arguments = yield from arguments_for(call, latest, _parameters_of(request))
+            call.arguments = yield from call.arguments_for(latest, _parameters_of(request))
             args = call.arguments.shown
         result = yield from gate.through(_with_args(request, args))
         is_edited = decision.edit is not None and call.status in (None, "cached")
@@ -327,9 +315,7 @@ def _applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
         return True
 
 
-def seats_today(
-    layer: ApprovalMiddleware, request: ToolCallRequest, *, if_asked: bool
-) -> list[str]:
+def seats_today(layer: ApprovalMiddleware, request: ToolCallRequest, if_asked: bool) -> list[str]:
     """The seats that a layer's rule gives a call. With `if_asked`, none unless `when` holds."""
     rule = layer._rules.get(request.tool_call["name"], {})
     is_needed = "reviewers" in rule and (not if_asked or _applies(rule, request))
@@ -355,7 +341,7 @@ def _seats_for(rule: ApprovalRule, request: ToolCallRequest) -> list[str]:
 
 def _staffs_votes(decision: Question | None, args: Any) -> list[dict[str, Any]]:
     """The approvals that staff have given to exactly these arguments."""
-    return standing(decision.votes) if decision and decision.seats and decision.args == args else []
+    return decision.approvals if decision and decision.seats and decision.args == args else []
 
 
 def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> Run:
@@ -366,26 +352,13 @@ def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> 
     elif call.run.store.user is None:
         lacks = "needs to know who asks: pass user= to Conversation"
     elif browser_tool(request):
-        lacks = (
-            "cannot guard a browser tool, which the user's own page runs: make it a backend tool"
-        )
+        lacks = "cannot guard a tool that the user's own browser runs: make it a backend tool"
     elif detach and upstream.graph_namespace(call.task):
         lacks = "cannot be detached inside a workflow or a sub-agent: take `detach` off"
     else:
         return call.run
     name = request.tool_call["name"]
     raise HookMistakeError(f"The call to {name!r} did not run. A rule with `reviewers` {lacks}.")
-
-
-def _address_to_staff(
-    question: Question, seats: list[str], votes: list[dict[str, Any]], request: ToolCallRequest
-) -> None:
-    """The `votes` for the same arguments carry over from an earlier review."""
-    key = Gate.of(request).call.record.key
-    question.kind, question.seats = "review", seats
-    question.votes = [vote | {"carried": True} for vote in votes]
-    is_listed = any(tool.name == request.tool_call["name"] for tool in request.runtime.tools)
-    question.asked |= {"reviewers": seats, "attempt_key": key, "is_listed": is_listed}
 
 
 def _detach(question: Question, call: Call, run: Run) -> CallRecord:
@@ -443,9 +416,9 @@ def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
     last = next((q for q in reversed(call.decisions) if q.asker or q.edit is not None), None)
     if last and not last.asker and (call.approval or args == last.asked["args"]):
         # LangChain's layer is yet to come.
-        return (yield from arguments_for(call, last, parameters))
+        return (yield from call.arguments_for(last, parameters))
     if call.approval and call.approval.id not in call.honoured:  # its layer is further in, or gone
-        return (yield from final_arguments(call, call.approval, parameters))
+        return (yield from call.final_arguments(call.approval, parameters))
     if not call.arguments or args not in (call.arguments.given, call.arguments.shown):
         call.arguments = yield from parameters.steps(partial(parameters.check, args))
     return call.arguments
@@ -472,15 +445,13 @@ def _with_edit_notice(result: Any, call: Call, args: dict[str, Any]) -> Any:
     """Tell the model that what ran is not what it asked for."""
     if isinstance(result, Command) and isinstance(result.update, dict):
         messages = _with_edit_notice(result.update.get("messages"), call, args)
-        return (
-            replace(result, update=result.update | {"messages": messages}) if messages else result
-        )
+        update = result.update | {"messages": messages}
+        return replace(result, update=update) if messages else result
     if isinstance(result, list):
         return [_with_edit_notice(part, call, args) for part in result]
     is_its_own = isinstance(result, ToolMessage) and result.tool_call_id == call.proposed["id"]
-    if not is_its_own or result.text.startswith(
-        str(upstream.EDIT_NOTICE)
-    ):  # a later edit has said it
+    # A later edit may have said it.
+    if not is_its_own or result.text.startswith(str(upstream.EDIT_NOTICE)):
         return result
     ran = f"Executed instead: {call.proposed['name']} with arguments {to_json(args)}."
     notice, content = f"{upstream.EDIT_NOTICE} {ran}\n\nTool response:", result.content

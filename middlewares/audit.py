@@ -329,11 +329,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             read_names(names, f"AuditMiddleware's {option}", f"a list of names: {option}=[…]")
         if {"audit", "audit_tracked", "audit_round"} & set(track):
             raise AgentConfigError("AuditMiddleware cannot track itself. Take 'audit' off track.")
-        if sink is not None and not is_plain_function(sink):
-            raise AgentConfigError(
-                "AuditMiddleware's sink must be a plain function of one entry, not an async one. "
-                "For a file, pass JsonLinesSink(path)."
-            )
+        kind = "a plain function of one entry, not async. For a file, pass JsonLinesSink(path)"
+        require(sink is None or is_plain_function(sink), "AuditMiddleware's sink", kind)
         is_a_bound = keep is None or is_count(keep, least=1)
         require(is_a_bound, "AuditMiddleware's keep", "a number of entries, 1 or more")
         self._track, self._mask, self._sink, self._keep = tuple(track), Mask(mask), sink, keep

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NotRequired
 from langchain.agents.middleware import AgentState, ModelRequest, Runtime, ToolCallRequest
 
 from .._calls.gate import WrapsToolCalls
-from .._errors import AgentConfigError
 from .._messages import ToolResult, with_update
 from .._model_calls import ModelSteps, WrapsModelCalls, with_state
+from .._options import checked_name
 from .._steps import Steps
 from .._upstream import OUTPUT_ONLY, latest
 
@@ -46,11 +46,7 @@ class HookTraceMiddleware(WrapsModelCalls, WrapsToolCalls):
     state_schema = HookTraceState
 
     def __init__(self, name: str) -> None:
-        if not isinstance(name, str) or not name or set(name) & set(":|"):
-            raise AgentConfigError(
-                f"HookTraceMiddleware({name!r}) needs a name without ':' or '|', such as 'A'."
-            )
-        self._name = name
+        self._name = checked_name(name, "HookTraceMiddleware")
 
     @property
     def name(self) -> str:

@@ -6,12 +6,13 @@ from uuid import UUID
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import AgentState, ModelRequest
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, get_notification_metadata
+from langchain_core.messages import AIMessage, BaseMessage
 from langchain_core.outputs import LLMResult
 from langgraph.channels import UntrackedValue
 
 from .. import _marks as marks
 from .._errors import LimitExceededError
+from .._messages import users_messages
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
 from .._options import is_count, require
 from .._placement import Placement, Placements
@@ -124,8 +125,7 @@ def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool
         if marks.DELIVERY in message.response_metadata:  # a summary may have taken its note
             return message.id, is_answered
         # LangChain marks the summaries and notices that it writes in the user's role.
-        notice = get_notification_metadata(message) or {"source": None}
-        if isinstance(message, HumanMessage) and notice["source"] is None:
+        if users_messages([message]):
             return message.id, is_answered
     return None, True
 

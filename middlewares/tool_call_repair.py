@@ -7,34 +7,24 @@ from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import (
-    AIMessage,
-    AIMessageChunk,
-    AnyMessage,
-    HumanMessage,
-    ToolCall,
-    ToolMessage,
-    get_notification_metadata,
-)
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.messages.ai import AIMessageChunk
 
 from .. import _marks as marks
-from .._messages import error_message, pair_calls, signed_status, with_call_ids
-from .._model_calls import (
-    ModelSteps,
-    WrapsModelCalls,
-    refuse_model_call,
-    tool_name,
-    watching,
-    with_state,
-)
+from .. import _model_calls as model_calls
+from .._messages import error_message, media_in, pair_calls, signed_status, with_call_ids
+from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
 from .._options import is_count, require
 from .._placement import Placement, Placements
 from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
 from .._steps import Steps
 from .._text import json_or, shorten
-from .._upstream import PRIVATE, latest
+from .._upstream import PRIVATE, latest, source_of
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
+
+_COUNTERS = (AuditMiddleware, TokenBudgetMiddleware)
+_MISSED = "it would miss the replies that are asked for again"
 
 
 class ToolCallRepairState(AgentState[Any]):
@@ -59,13 +49,7 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
 
     state_schema = ToolCallRepairState
     # Of a handler that is called again, LangChain keeps only the last state update.
-    placement: Placements = (
-        Placement(
-            after=(AuditMiddleware, TokenBudgetMiddleware),
-            because="it would miss the replies that are asked for again",
-            required=True,
-        ),
-    )
+    placement: Placements = (Placement(after=_COUNTERS, because=_MISSED, required=True),)
 
     def __init__(self, *, max_retries: int = 2) -> None:
         option = "ToolCallRepairMiddleware's max_retries"
@@ -95,11 +79,13 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
                 update = {"refused_message_ids": sorted(aside)}
                 return response if aside == known else with_state(response, update)
 
-    def _ask(
-        self, request: ModelRequest[Any], messages: list[AnyMessage]
-    ) -> Steps[ModelResponse[Any]]:
+    def _ask(self, request: ModelRequest[Any], messages: list[AnyMessage]) -> Steps[Any]:
         # A structured response is JSON by design.
-        tools = () if request.response_format else [tool_name(tool) for tool in request.tools]
+        tools = (
+            ()
+            if request.response_format
+            else [model_calls.tool_name(tool) for tool in request.tools]
+        )
         for tries_left in reversed(range(self._max_retries + 1)):
             with watching(streamed := _StreamedCalls()):
                 response: ModelResponse[Any] = yield request.override(messages=messages)
@@ -110,7 +96,7 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
             problem, advice = fault
             messages = [*messages, *_correction(reply, problem, advice)]
         reason = f"Stopped: the model's reply {problem}, so none of its calls ran."
-        return refuse_model_call(request, reason)
+        return model_calls.refuse_model_call(request, reason)
 
 
 # What is wrong with a reply, and how the model is told.
@@ -261,7 +247,6 @@ _TOOLS = (
     "content. Do not call it again to see that.]"
 )
 _NO_REPLY = "[No reply was given.]"
-_MEDIA = ("image", "audio", "video", "file")
 
 
 def _suspects(history: Sequence[AnyMessage]) -> Iterator[set[str]]:
@@ -278,7 +263,7 @@ def _suspects(history: Sequence[AnyMessage]) -> Iterator[set[str]]:
         yield set(unanswered)
     # One model may have taken what the next cannot.
     taken = earlier[: answered + 1]
-    if with_media := _ids([m for m in taken if any(b["type"] in _MEDIA for b in m.content_blocks)]):
+    if with_media := _ids([m for m in taken if media_in(m)]):
         yield set(with_media)
         if unanswered:
             yield {*with_media, *unanswered}
@@ -329,8 +314,7 @@ def _ids(messages: Sequence[AnyMessage]) -> list[str]:
 
 def _is_ours(message: AnyMessage, before: AnyMessage | None) -> bool:
     """A guard's reply, or a review's call, does not show that the provider took anything."""
-    note = get_notification_metadata(before) if before else None
-    is_a_delivery = note is not None and note["source"] == marks.DELIVERY
+    is_a_delivery = before is not None and source_of(before) == marks.DELIVERY
     is_signed = marks.OUTCOME in message.response_metadata
     return isinstance(message, AIMessage) and (is_signed or is_a_delivery)
 
@@ -352,12 +336,12 @@ def _repeated_rounds(history: Sequence[AnyMessage]) -> set[str]:
     return {_FOLDED.format(id_) for (id_, calls), (_, again) in pairs if calls and calls == again}
 
 
-def _folded(history: Sequence[AnyMessage], marks: Collection[str]) -> Iterator[AnyMessage]:
+def _folded(history: Sequence[AnyMessage], keys: Collection[str]) -> Iterator[AnyMessage]:
     is_left_out = False
     endings: list[str] = []
     for message in history:
         if not isinstance(message, ToolMessage):
-            is_left_out = _FOLDED.format(message.id) in marks
+            is_left_out = _FOLDED.format(message.id) in keys
         elif is_left_out:
             endings.append(_ending_of(message))
         elif endings:

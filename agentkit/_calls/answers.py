@@ -6,16 +6,11 @@ from collections.abc import Collection
 from typing import Any, Protocol
 from uuid import uuid4
 
+from agentkit import _errors as errors
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
-from agentkit._errors import (
-    AgentConfigError,
-    HookMistakeError,
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-)
+from agentkit._errors import HookMistakeError, InvalidAnswerError, NotAllowedError, StaleAnswerError
 from agentkit._json_schema import mismatches
-from agentkit._ledger.record import DECISION_KEY, Question, empty_seats, person, standing
+from agentkit._ledger.record import DECISION_KEY, Question, empty_seats, person
 from agentkit._ledger.store import ThreadStore
 from agentkit._text import checked_json
 from agentkit._upstream import arguments_schema_in
@@ -47,12 +42,12 @@ def require_its_ledger(question: Question, store: ThreadStore) -> None:
     """Only the ledger that a call was asked in can tell whether it has already run."""
     culprit, database = f"The call to {question.asked['name']!r} did not run", store.database
     if database.is_stand_in:
-        raise AgentConfigError(
+        raise errors.AgentConfigError(
             f"{culprit}: no ledger can be found beside {type(store.saver).__name__}, so it "
             'could run twice. Add ledger=Ledger("sqlite:///ledger.db") to ApprovalMiddleware.'
         )
     if question.asked.get("ledger") not in (None, store.ledger_id()):
-        raise AgentConfigError(
+        raise errors.AgentConfigError(
             f"{culprit}: it was asked under another ledger than the one at {database.label}. Give "
             "that one to ApprovalMiddleware as ledger=. If it is lost, reject or cancel the call."
         )
@@ -152,8 +147,8 @@ class Deployed(Protocol):
 def can_approve(review: Question, user: str | None, by: str, roles: Collection[str]) -> bool:
     if person(by) == person(user) or _has_approved(review, by):
         return False
-    with_them = [*review.votes, {"decision": "approve", "roles": roles}]
-    return len(empty_seats(review.seats, with_them)) < len(empty_seats(review.seats, review.votes))
+    with_them = [*review.approvals, {"roles": roles}]
+    return len(empty_seats(review.seats, with_them)) < len(review.waiting_for)
 
 
 def check_right(question: Question, user: str | None, by: str, roles: Collection[str]) -> None:
@@ -174,8 +169,7 @@ def fill_a_seat(review: Question, answer: Any, roles: Collection[str], today: De
     if not is_edit and _has_approved(review, by):
         raise StaleAnswerError(f"{by!r} has approved this call already. Another person must.")
     if not is_edit and not can_approve(review, None, by, roles):
-        waiting_for = empty_seats(review.seats, review.votes)
-        raise NotAllowedError(f"The seats that {by!r} could fill are taken. Left: {waiting_for}.")
+        raise NotAllowedError(f"No seat is left for {by!r}. It waits for {review.waiting_for}.")
     # An edit may shed a seat only under the rule that asked for it, and not under a looser one.
     kept = Counter(review.seats if is_edit and _has_loosened(review, today) else ())
     review.vote(answer, roles=sorted(roles))
@@ -184,9 +178,9 @@ def fill_a_seat(review: Question, answer: Any, roles: Collection[str], today: De
         review.revision, review.votes[-1]["says"] = uuid4().hex, {"args": review.args}
         seats = today.seats(review)
         review.seats = [*seats, *(kept - Counter(seats)).elements()] or review.seats
-    if not empty_seats(review.seats, review.votes):
+    if not review.waiting_for:
         # The rule that it was asked under is met. Today's may ask for more.
-        if empty_seats(seats := today.seats(review, if_asked=True), review.votes):
+        if empty_seats(seats := today.seats(review, if_asked=True), review.approvals):
             review.seats = seats
             review.announce("opened")
         else:
@@ -203,4 +197,4 @@ def _has_loosened(review: Question, today: Deployed) -> bool:
 
 
 def _has_approved(review: Question, by: str) -> bool:
-    return any(person(by) == person(vote["by"]) for vote in standing(review.votes))
+    return any(person(by) == person(vote["by"]) for vote in review.approvals)

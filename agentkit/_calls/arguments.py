@@ -53,9 +53,8 @@ class Parameters:
         schema: Any = tool and (tool.args_schema or tool.tool_call_schema)
         self._json_schema = schema if isinstance(schema, dict) else None
         self._model: Any = None
-        if isinstance(schema, type) and (
-            getattr(tool, "args_schema", None) or not VARIADIC & get_fields(schema).keys()
-        ):
+        is_declared = getattr(tool, "args_schema", None)
+        if isinstance(schema, type) and (is_declared or not VARIADIC & get_fields(schema).keys()):
             self._model = _taking_anything_for(schema, frozenset(self._hidden))
 
     def steps(self, reading: Callable[[], Arguments]) -> Steps[Arguments]:
@@ -154,9 +153,7 @@ class Parameters:
         return _fields_set_to(values, wanted, get_fields(self._model) if self._model else {})
 
 
-def check_json_arguments(
-    schema: dict[str, Any], args: dict[str, Any], kept: dict[str, Any]
-) -> None:
+def check_json_arguments(schema: Any, args: dict[str, Any], kept: dict[str, Any]) -> None:
     """Leaves out the arguments that have their value in `kept`."""
     properties = schema.get("properties") or {}
     if properties and not (schema.get("additionalProperties") or schema.get("patternProperties")):
@@ -233,12 +230,8 @@ def _shown(value: Any) -> Any:
 
 
 def _fields_set_to(values: dict[Any, Any], wanted: dict[str, Any], fields: Any) -> dict[Any, Any]:
-    return {
-        key: _set_to(value, wanted[key], getattr(fields.get(key), "annotation", None))
-        if key in wanted
-        else value
-        for key, value in values.items()
-    }
+    kinds = {key: getattr(fields.get(key), "annotation", None) for key in values if key in wanted}
+    return values | {key: _set_to(values[key], wanted[key], kind) for key, kind in kinds.items()}
 
 
 def _set_to(value: Any, wanted: Any, kind: Any = None) -> Any:

@@ -17,7 +17,8 @@ from langgraph.types import Command, Interrupt
 
 from agentkit import _marks as marks
 from agentkit import _upstream as upstream
-from agentkit._calls.arguments import Arguments, Parameters
+from agentkit._calls.answers import decided_arguments
+from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
 from agentkit._errors import HookMistakeError, InvalidAnswerError
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question
 from agentkit._ledger.store import Change, ThreadStore
@@ -74,6 +75,8 @@ class Origin(NamedTuple):
     """Where a call comes from. Unlike its task's id, this outlasts `update_state` and a replay."""
 
     place: str
+    call: ToolCall
+
     reply: AIMessage | None = None
     turn: str | None = None
 
@@ -89,7 +92,7 @@ class Origin(NamedTuple):
         what = json.dumps(parts, sort_keys=True, ensure_ascii=False)
         # Half an emoji comes back from a checkpoint as "?".
         name = ascii((str(thread_id), ids, what.encode(errors="replace"), calls.count(call)))
-        return cls(str(uuid5(NAMESPACE_OID, name)), reply, turn_of(messages))
+        return cls(str(uuid5(NAMESPACE_OID, name)), call, reply, turn_of(messages))
 
     @property
     def is_new(self) -> bool:
@@ -104,13 +107,13 @@ class Origin(NamedTuple):
     def question_prefix(self) -> str:
         return self.place.replace("-", "")[:28]
 
-    def find(self, store: ThreadStore, task_id: str, call: ToolCall) -> CallRecord | None:
+    def find(self, store: ThreadStore, task_id: str = "") -> CallRecord | None:
         """Among the records that have been read. Older formats kept a call under its task's id."""
 
         def is_its(record: CallRecord) -> bool:
             if self.delivered_key:
                 ids = [each.delivery_id for each in record.questions]
-                return record.key == self.delivered_key or call["id"] in ids
+                return record.key == self.delivered_key or self.call["id"] in ids
             return self.place == record.place or record.key in (self.place, task_id)
 
         return next(iter(store.matching(is_its)), None)
@@ -165,17 +168,10 @@ class Abort(GraphBubbleUp):
 class Call:
     """Shared by all the middleware around one call, so that their order does not matter."""
 
-    def __init__(
-        self,
-        task: ExecutionInfo,
-        proposed: ToolCall,
-        origin: Origin,
-        run: Run | None,
-        store: ThreadStore | None,
-    ) -> None:
-        """With no checkpointer there is no store, and the record lasts as long as the task."""
-        self.task, self.proposed, self.origin = task, proposed, origin
-        self.run, self.store = run, store
+    def __init__(self, task: ExecutionInfo, origin: Origin, run: Run | None, store: Any) -> None:
+        self.task, self.origin, self.proposed, self.run = task, origin, origin.call, run
+        self.store: ThreadStore | None = store
+        """With no checkpointer there is none, and the record lasts as long as the task."""
         self.channels: Mapping[str, Any] = {}
         """Those of its agent, which show what middleware that has."""
         self.model_node: str | None = None
@@ -196,7 +192,7 @@ class Call:
 
     def load(self, stored: StoredTask | None) -> None:
         """From what the store has read, and from what the checkpoint holds of its task."""
-        found = self.store and self.origin.find(self.store, self.task.task_id, self.proposed)
+        found = self.store and self.origin.find(self.store, self.task.task_id)
         self.record = deepcopy(found) or self._new_record()
         self.stored = stored or StoredTask()
         self.shown: list[Question] = []
@@ -304,6 +300,26 @@ class Call:
             return parameters.read(sent), True
         except Exception:  # the tool reports it in its own way
             return Arguments(sent, sent), False
+
+    def final_arguments(self, approval: Question, parameters: Parameters) -> Steps[Arguments]:
+        """Those of the pack's last approval, unless LangChain's layer has since taken an edit."""
+        later = self.decisions[self.decisions.index(approval) + 1 :]
+        last = next((each for each in reversed(later) if each.edit is not None), approval)
+        return self.arguments_for(last, parameters)
+
+    def arguments_for(self, decision: Question, parameters: Parameters) -> Steps[Arguments]:
+        def read() -> Arguments:
+            arguments, attempt = decided_arguments(decision, parameters), self.record.attempt
+            if attempt and decision.edited and decision == self.approval:
+                return parameters.restore(
+                    arguments.given, attempt["args"]
+                )  # with the same defaults
+            return arguments
+
+        try:
+            return (yield from parameters.steps(read))
+        except InvalidArguments as error:
+            return (yield from self.reopen(str(error), error.fields))
 
     # What the record says
 

@@ -19,19 +19,14 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.runtime import ExecutionInfo, get_runtime
 from langgraph.types import interrupt
 
+from agentkit import _errors as errors
 from agentkit import _marks as marks
 from agentkit import _upstream as upstream
-from agentkit._calls.answers import decided_arguments, require_its_ledger
+from agentkit._calls.answers import require_its_ledger
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
 from agentkit._calls.call import Abort, Call, Check, Origin, current_run
 from agentkit._calls.plain_run import PlainRun
-from agentkit._errors import (
-    AgentConfigError,
-    AgentKitError,
-    OutcomeUnknownError,
-    ThreadBusyError,
-    logger,
-)
+from agentkit._errors import AgentConfigError, OutcomeUnknownError, logger
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question, digest
 from agentkit._ledger.store import ThreadStore
 from agentkit._messages import ToolResult, message_in
@@ -95,7 +90,7 @@ class Execution:
             self.arguments, self.is_valid = call.read(self._parameters, orphaned_edit or sent)
         call.arguments = self.arguments
         if staffs := call.staff_decision:
-            approved = yield from arguments_for(call, staffs, self._parameters)
+            approved = yield from call.arguments_for(staffs, self._parameters)
             if approved.shown != self.arguments.shown:
                 return call.refuse("denied", NOT_AS_REVIEWED)
         # A call that the browser has been given has run, whatever a rule says today.
@@ -119,14 +114,14 @@ class Execution:
 
         def start(record: CallRecord) -> None:
             if record.attempt != earlier or any(each.is_refusal for each in record.questions):
-                raise ThreadBusyError(f"Another caller has just dealt with {self._name!r}.")
+                raise errors.ThreadBusyError(f"Another caller has just dealt with {self._name!r}.")
             record.attempt = attempt
 
         try:
             if call.store:
                 require_its_ledger(approval, call.store)
             call.change(start)
-        except AgentKitError as error:
+        except errors.AgentKitError as error:
             raise Abort(error) from None
         if call.run:
             call.run.attempts_under_way.add(call.record.key)
@@ -194,7 +189,7 @@ class Execution:
         call = self._call
         if approval.asked["name"] != self._name:
             yield from call.reopen(f"other middleware turns it into a call to {self._name!r}")
-        arguments = yield from final_arguments(call, approval, self._parameters)
+        arguments = yield from call.final_arguments(approval, self._parameters)
         if not (last := call.decisions[-1]).asker and not self._agree(last.args, arguments):
             yield from call.reopen("its reviewers approved different arguments")
         if as_sent:
@@ -248,26 +243,6 @@ def take_stored_decision(is_wanted: Callable[[Any], object] = bool) -> Any:
 
 def _was_given_to_the_pack(answer: dict[str, Any]) -> object:
     return answer.get(DECISION_KEY, {}).get("question", {}).get("middleware")
-
-
-def final_arguments(call: Call, approval: Question, parameters: Parameters) -> Steps[Arguments]:
-    """Those of the pack's last approval, unless LangChain's own layer has since taken an edit."""
-    later = call.decisions[call.decisions.index(approval) + 1 :]
-    last = next((each for each in reversed(later) if each.edit is not None), approval)
-    return arguments_for(call, last, parameters)
-
-
-def arguments_for(call: Call, decision: Question, parameters: Parameters) -> Steps[Arguments]:
-    def read() -> Arguments:
-        arguments, attempt = decided_arguments(decision, parameters), call.record.attempt
-        if attempt and decision.edited and decision == call.approval:
-            return parameters.restore(arguments.given, attempt["args"])  # with the same defaults
-        return arguments
-
-    try:
-        return (yield from parameters.steps(read))
-    except InvalidArguments as error:
-        return (yield from call.reopen(str(error), error.fields))
 
 
 class ToolWatcher(BaseCallbackHandler):
@@ -476,7 +451,7 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     if not run and saver and task.thread_id is not None:
         ledger, agent = ledger_in(channels), upstream.running_agent_name()
         store = ThreadStore(ledger, saver, str(task.thread_id), agent)
-    call = Call(task, calls[-1], origin, run, store)
+    call = Call(task, origin, run, store)
     call.channels = channels
     gate = _gates[id(task)] = Gate(call)
     _listen(get_config().get("callbacks"), gate)

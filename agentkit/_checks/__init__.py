@@ -1,3 +1,1 @@
-"""The checks that turn silent mistakes into `AgentConfigError`."""
-
-from agentkit._checks._build_time import build_checked as build_checked
+"""The checks that turn silent mistakes into `AgentConfigError`. Start at `build_checked`."""

@@ -26,17 +26,15 @@ from agentkit._text import describe
 from agentkit._upstream import Graph, Middleware
 from agentkit.middlewares.audit import append_entries
 
+Stack = Sequence[Middleware]
+
 _USERS_CALL = 3  # the stack level of the call to create_agent
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 _HAS_OWN_MODEL = (built_ins.SummarizationMiddleware, built_ins.LLMToolEmulator)
 _PACKS_REDUCERS = {"audit": append_entries, "hook_trace": operator.add}
 
 
-def build_checked(
-    build: Callable[[Sequence[Middleware]], Any],
-    middleware: Sequence[Middleware],
-    state_schema: type | None,
-) -> Graph:
+def build_checked(build: Callable[[Stack], Any], middleware: Stack, state_schema: Any) -> Graph:
     _check_names(middleware)
     declared = _declarations(middleware, state_schema)
     _check_reducers(declared)
@@ -50,7 +48,7 @@ def build_checked(
     return agent
 
 
-def _check_names(middleware: Sequence[Middleware]) -> None:
+def _check_names(middleware: Stack) -> None:
     for each in middleware:
         if not isinstance(each, built_ins.AgentMiddleware):
             raise AgentConfigError(
@@ -68,7 +66,7 @@ def _check_names(middleware: Sequence[Middleware]) -> None:
 # The order that each middleware's `placement` asks for.
 
 
-def _check_order(middleware: Sequence[Middleware]) -> Iterator[str]:
+def _check_order(middleware: Stack) -> Iterator[str]:
     """Raises for a rule that is required, and yields a warning for any other."""
     ruled = []
     for each in middleware:
@@ -117,7 +115,7 @@ def _picks(others: Any, other: Middleware, owner: Middleware) -> bool:
 # Parts that work badly together, where no `placement` can say so.
 
 
-def _bad_pairs(middleware: Sequence[Middleware]) -> Iterator[str]:
+def _bad_pairs(middleware: Stack) -> Iterator[str]:
     for (position, one), (other_position, other) in product(enumerate(middleware), repeat=2):
         is_inside = other_position > position
         hides = isinstance(other, built_ins.ModelRetryMiddleware) and other.on_failure != "error"
@@ -141,7 +139,7 @@ def _bad_pairs(middleware: Sequence[Middleware]) -> Iterator[str]:
                     )
 
 
-def _unheard_rejections(middleware: Sequence[Middleware], agent: Graph) -> Iterator[str]:
+def _unheard_rejections(middleware: Stack, agent: Graph) -> Iterator[str]:
     if upstream.model_turn_start(agent.channels):
         return
     hooks = ", ".join(each.name for each in middleware if upstream.has_hook(each, "after_agent"))
@@ -158,7 +156,7 @@ def _unheard_rejections(middleware: Sequence[Middleware], agent: Graph) -> Itera
 # Rules that name a tool which does not exist.
 
 
-def _check_tool_rules(middleware: Sequence[Middleware], agent: Graph) -> None:
+def _check_tool_rules(middleware: Stack, agent: Graph) -> None:
     known = upstream.backend_tools(agent).keys()
     has_client_tools = any(isinstance(each, pack.ClientToolMiddleware) for each in middleware)
     # A tool that arrives at run time needs one wrapper to offer it and one to run it.
@@ -210,9 +208,8 @@ def _is_typo(name: str, tool: str) -> bool:
         return True
     if len(ours) != len(theirs):
         ours, theirs = ["".join(ours)], ["".join(theirs)]
-    return all(
-        a == b or a in _slips(b) or b in _slips(a) for a, b in zip(ours, theirs, strict=True)
-    )
+    pairs = zip(ours, theirs, strict=True)
+    return all(a == b or a in _slips(b) or b in _slips(a) for a, b in pairs)
 
 
 def _slips(word: str) -> Iterator[str]:
@@ -240,9 +237,7 @@ class Declaration(NamedTuple):
         return any(map(_is_channel, self.extras)) or any(map(_is_reducer, self.extras[-1:]))
 
 
-def _declarations(
-    middleware: Sequence[Middleware], state_schema: type | None
-) -> dict[str, list[Declaration]]:
+def _declarations(middleware: Stack, state_schema: type | None) -> dict[str, list[Declaration]]:
     """Each state key's declarations. The last one wins."""
     owners = [(each.name, each.state_schema) for each in middleware]
     declared: dict[str, list[Declaration]] = {}

@@ -26,9 +26,7 @@ HOOKS = (*NODE_HOOKS, *WRAP_HOOKS)
 _ABSENT = object()
 
 
-def intercepted(
-    middleware: Middleware, hooks: Collection[str], around: Callable[[str, Any], Steps[Any]]
-) -> dict[str, Any]:
+def intercepted(middleware: Middleware, hooks: Collection[str], around: Any) -> dict[str, Any]:
     """Forms of `hooks` that run inside `around`, by method name. The middleware is not changed.
 
     `around` gets the hook's name and its state or request. Its one `yield` calls the hook. It

@@ -20,9 +20,9 @@ from agentkit._options import accepts, is_count, require
 from agentkit._steps import Steps, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
 from agentkit._upstream import Graph, storage_of
-from agentkit.hitl._conversation import checked_saver
+from agentkit.hitl._conversation import ledger_of
 from agentkit.hitl._running import acall, call
-from agentkit.hitl._thread import Thread, ledger_of, thread_config
+from agentkit.hitl._thread import Thread, thread_config
 from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, ThreadView
 
@@ -68,7 +68,7 @@ class Inbox:
         remind_every: timedelta | None = timedelta(hours=4),
         wait_for_user: timedelta = timedelta(minutes=5),
     ) -> None:
-        saver, ledger = checked_saver(agent, ledger), ledger_of(agent, ledger)
+        ledger, saver = ledger_of(agent, ledger), agent.checkpointer
         if not (ledger or storage_of(saver)):
             raise errors.AgentConfigError(
                 f"No ledger can be found beside {type(saver).__name__}. Pass "
@@ -409,7 +409,7 @@ class Inbox:
             view = yield from thread.close(view)
             if record.user not in (None, store.user):  # threads were once shared
                 thread.context = yield from self._context_of(record.user)
-            view = yield from thread.deliver(view, record)
+            view = yield from thread.deliver(view, record, closing=False)
         for key, question, due_at in postponed:
             latest = Listed(store.records[key], question)
             yield blocking(self._reviews.change, latest, partial(_put_off, due_at))

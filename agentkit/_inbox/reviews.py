@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from agentkit._errors import StaleAnswerError, logger
 from agentkit._ledger import Ledger, sql
-from agentkit._ledger.record import CallRecord, Question, empty_seats, person, standing, timestamp
+from agentkit._ledger.record import CallRecord, Question, person, timestamp
 from agentkit._ledger.store import ThreadStore, database_of, load_record
 from agentkit._upstream import Graph, without_the_call
 from agentkit.hitl._types import Review, UnknownCall
 from agentkit.hitl._view import approval_of
 
+_OF_A_VOTE = ("by", "decision", "time")
 Cursor = tuple[datetime, str]
 """A place in a list: the time that it is ordered by, and the id."""
 
@@ -27,7 +28,7 @@ class Listed(NamedTuple):
 
     def as_review(self) -> Review:
         record, question = self.record, deepcopy(self.question)
-        votes = standing(question.votes) if question.is_open else question.votes
+        votes = question.approvals if question.is_open else question.votes
         call = approval_of(question)
         # The default one repeats arguments that an edit may have replaced.
         text = without_the_call(call.description, call.name)
@@ -38,10 +39,8 @@ class Listed(NamedTuple):
             user=record.user,
             asked_at=datetime.fromisoformat(question.asked_at),
             proposed_args=call.args,
-            decisions=[
-                {k: v[k] for k in ("by", "decision", "time")} | v.get("says", {}) for v in votes
-            ],
-            waiting_for=tuple(empty_seats(question.seats, votes)) if question.is_open else (),
+            decisions=[{key: v[key] for key in _OF_A_VOTE} | v.get("says", {}) for v in votes],
+            waiting_for=tuple(question.waiting_for),
             status=question.status,
             closed_at=datetime.fromisoformat(question.closed_at) if question.closed_at else None,
             outcome=record.outcome_of(question),

@@ -4,6 +4,7 @@ import asyncio
 
 from agentkit._errors import ThreadBusyError
 from agentkit._ledger.store import ThreadStore
+from agentkit._options import require
 
 
 class Ledger:
@@ -53,3 +54,8 @@ class Ledger:
     def close(self) -> None:
         """Close idle connections. The ledger opens new ones if it is used again."""
         self._database.engine.dispose()
+
+
+def checked_ledger(given: Ledger | None) -> Ledger | None:
+    require(isinstance(given, Ledger | None), "ledger", 'a Ledger("sqlite:///ledger.db")')
+    return given

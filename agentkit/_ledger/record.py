@@ -108,9 +108,9 @@ class Question:
                 question.kind, question.asked = "client_tool", value
                 question.id = value.get("question_id", interrupt.id)  # format 2
             case {"type": "tool_approval", "name": str(), "args": dict()}:
-                question.asked, question.seats = value, list(value.get("reviewers", ()))
-                question.kind = "review" if question.seats else "approval"
-                question.votes = [vote | {"carried": True} for vote in value.get("votes", ())]
+                question.kind, question.asked = "approval", dict(value)
+                if seats := value.get("reviewers"):
+                    question.address_to_staff(list(seats), value.get("votes", ()))
         question.schema = interrupt.response_schema
         question.is_positional = question.kind != "client_tool" and not question.asker
         return question
@@ -177,6 +177,17 @@ class Question:
         return self.status not in ("open", "approved", "answered")
 
     @property
+    def approvals(self) -> list[dict[str, Any]]:
+        """The votes that count: an edit is one, and voids those before it."""
+        edits = [n for n, vote in enumerate(self.votes) if vote["decision"] == "edit"]
+        since = self.votes[max(edits, default=0) :]
+        return [vote for vote in since if vote["decision"] in ("approve", "edit")]
+
+    @property
+    def waiting_for(self) -> list[str]:
+        return empty_seats(self.seats, self.approvals) if self.is_open else []
+
+    @property
     def current_id(self) -> str:
         return self.revision or self.id
 
@@ -223,6 +234,11 @@ class Question:
             endings = {"reject": "rejected", "respond": "responded", "resolve": "resolved"}
             status = endings.get(answer["type"], "approved")
         self.close(status)
+
+    def address_to_staff(self, seats: list[str], carried: list[dict[str, Any]]) -> None:
+        """Approvals of the same arguments carry over from an earlier review."""
+        self.kind, self.seats, self.asked["reviewers"] = "review", seats, seats
+        self.votes = [vote | {"carried": True} for vote in carried]
 
     def open(self) -> Self:
         self.status, self.closed_at, self.due_at, self.is_remembered = "open", None, None, False
@@ -394,8 +410,8 @@ class CallRecord:
         return "error" if self.attempt["status"] == "failed" else None
 
 
-def empty_seats(seats: Sequence[str], votes: Iterable[Mapping[str, Any]]) -> list[str]:
-    """The seats left when those whose approval stands sit so as to fill the most."""
+def empty_seats(seats: Sequence[str], approvals: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The seats left when those who have approved sit so as to fill the most."""
     sitting: dict[int, Collection[str]] = {}
 
     def sit(roles: Collection[str], tried: set[int]) -> bool:
@@ -407,20 +423,9 @@ def empty_seats(seats: Sequence[str], votes: Iterable[Mapping[str, Any]]) -> lis
                     return True
         return False
 
-    for vote in standing(votes):
+    for vote in approvals:
         sit(vote.get("roles", ()), set())
     return [role for seat, role in enumerate(seats) if seat not in sitting]
-
-
-def standing(votes: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """The approvals that count: an edit is one, and voids those before it."""
-    counted: list[dict[str, Any]] = []
-    for vote in votes:
-        if vote["decision"] == "edit":
-            counted.clear()
-        if vote["decision"] in ("approve", "edit"):
-            counted.append(dict(vote))
-    return counted
 
 
 def person(name: str | None) -> str:

@@ -8,56 +8,53 @@ from agentkit import _marks as marks
 from agentkit._messages import signed_status, users_messages
 from agentkit.testing import FixedReply, tool_call
 
-# Each in English and in Chinese.
-_WORDS = {
-    "on it": (
-        "On it. (Offline demo: these replies come from a script.)",
-        "好的，我来处理。（离线演示：这些回复来自固定脚本。）",
-    ),
-    "help": (
-        "I am here. Offline I follow a script, so try “email Zhang San” or “refund 80 yuan”.",
-        "我在。离线时我只会照脚本回答，试试“给张三发邮件”或“退款 80 元”。",
-    ),
-    "subject": ("Shipped", "已发货"),
-    "body": ("Your order is on its way.", "订单已发出。"),
-    "send_email ok": ("The email has been sent.", "邮件已发出。"),
-    "send_email unknown": (
-        "I cannot tell whether the email went out. Please check.",
-        "无法确定邮件是否发出，请核实。",
-    ),
-    "send_email": ("The email was not sent.", "邮件没有发出。"),
-    "refund in_review": (
-        "I have passed your refund to staff, and will tell you what they decide.",
-        "退款申请已提交审核，有结果我会告诉你。",
-    ),
-    "refund ok": ("Good news: ¥{yuan} has been refunded.", "审核通过，已退款 {yuan} 元。"),
-    "refund rejected": ("Sorry, staff did not approve the refund.", "很抱歉，退款没有通过审核。"),
-    "refund unknown": (
-        "I cannot tell whether the refund went through. Staff will check.",
-        "无法确定退款是否成功，工作人员会核实。",
-    ),
-    "refund": ("The refund was not made.", "没有退款。"),
+_ENGLISH = {
+    "on it": "On it. (Offline demo: these replies come from a script.)",
+    "help": "I am here. Offline I follow a script, so try “email Zhang San” or “refund 80 yuan”.",
+    "subject": "Shipped",
+    "body": "Your order is on its way.",
+    "send_email ok": "The email has been sent.",
+    "send_email unknown": "I cannot tell whether the email went out. Please check.",
+    "send_email": "The email was not sent.",
+    "refund in_review": "I have passed your refund to staff, and will tell you what they decide.",
+    "refund ok": "Good news: ¥{yuan} has been refunded.",
+    "refund rejected": "Sorry, staff did not approve the refund.",
+    "refund unknown": "I cannot tell whether the refund went through. Staff will check.",
+    "refund": "The refund was not made.",
+}
+_CHINESE = {
+    "on it": "好的，我来处理。（离线演示：这些回复来自固定脚本。）",
+    "help": "我在。离线时我只会照脚本回答，试试“给张三发邮件”或“退款 80 元”。",
+    "subject": "已发货",
+    "body": "订单已发出。",
+    "send_email ok": "邮件已发出。",
+    "send_email unknown": "无法确定邮件是否发出，请核实。",
+    "send_email": "邮件没有发出。",
+    "refund in_review": "退款申请已提交审核，有结果我会告诉你。",
+    "refund ok": "审核通过，已退款 {yuan} 元。",
+    "refund rejected": "很抱歉，退款没有通过审核。",
+    "refund unknown": "无法确定退款是否成功，工作人员会核实。",
+    "refund": "没有退款。",
 }
 _TO = "zhangsan@example.com"
 _AMOUNT = re.compile(r"(?<![\d,.-])\d[\d,]{0,11}(?:\.\d+)?")  # not the end of an order number
 
 
 def terminal_reply(prompt: list[BaseMessage]) -> FixedReply:
-    words = {key: chinese for key, (_, chinese) in _WORDS.items()}
+
     results = {m.name: m for m in prompt if isinstance(m, ToolMessage)}
     if email := results.get("send_email"):
-        outcome = _report(prompt, email, words).removesuffix("。")
+        outcome = _report(prompt, email, _CHINESE).removesuffix("。")
         return f"你那边的时间是 {results['get_local_time'].text}。{outcome}（{email.text}）。"
     search, clock = tool_call("search_customer", name="张三"), tool_call("get_local_time")
-    send = tool_call("send_email", to=_TO, subject=words["subject"], body=words["body"])
+    send = tool_call("send_email", to=_TO, subject=_CHINESE["subject"], body=_CHINESE["body"])
     return ["好的，我来处理。", search, clock, send]
 
 
 def web_reply(prompt: list[BaseMessage]) -> FixedReply:
     """It answers in the user's language."""
     text = users_messages(prompt)[-1].text
-    is_chinese = bool(re.search(r"[\u4e00-\u9fff]", text))
-    words = {key: both[is_chinese] for key, both in _WORDS.items()}
+    words = _CHINESE if re.search(r"[\u4e00-\u9fff]", text) else _ENGLISH
     if isinstance(prompt[-1], ToolMessage):
         return _report(prompt, prompt[-1], words)
     if re.search(r"(?i)refund|退", text) and (amount := _AMOUNT.search(text)):

@@ -17,11 +17,7 @@ from agentkit.middlewares import audit_table
 from agentkit.testing import ScriptedModel
 
 _REQUEST = "查一下张三的订单，看看我这边几点了，再发邮件告诉他已经发货。"
-_LOCAL_TIME = {
-    "name": "get_local_time",
-    "description": "Read the clock on the user's device.",
-    "inputSchema": {"type": "object", "properties": {}},
-}
+_LOCAL_TIME = {"name": "get_local_time", "description": "Read the clock on the user's device."}
 
 
 def play_script() -> None:

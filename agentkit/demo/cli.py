@@ -28,9 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     demo.add_argument("--web", action="store_true", help="serve the demo as a page on 127.0.0.1")
     demo.add_argument("--port", type=int, default=8000, help="for --web; 0 picks a free one")
-    demo.add_argument(
-        "--data", type=Path, default=".agentkit-demo", help="where --web stores threads"
-    )
+    demo.add_argument("--data", type=Path, default=".agentkit-demo", help="where --web keeps chats")
     options = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Windows pipes may lack Chinese

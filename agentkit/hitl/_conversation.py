@@ -8,13 +8,14 @@ from uuid import UUID, uuid4
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation, convert_to_messages
 from langgraph.checkpoint.base import BaseCheckpointSaver
 
+from agentkit._calls.gate import ledger_in
 from agentkit._errors import AgentConfigError
-from agentkit._ledger import Ledger
+from agentkit._ledger import Ledger, checked_ledger
 from agentkit._options import require
 from agentkit._steps import Steps, arun, run
 from agentkit._upstream import Graph, backend_tools, with_subgraphs
 from agentkit.hitl._running import acall, astream, call, stream
-from agentkit.hitl._thread import Thread, ledger_of
+from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, PendingCall, Turn
 from agentkit.middlewares.client_tool import Definition, read_definitions
 
@@ -61,12 +62,11 @@ class Conversation:
         context: Any = None,
         user: str | None = None,
     ) -> None:
-        checked_saver(agent, ledger)
-        name = checked_thread_id(thread_id)
+        ledger, name = ledger_of(agent, ledger), checked_thread_id(thread_id)
         is_a_name = isinstance(user, str) and user.strip() and "\0" not in user
         require(user is None or is_a_name, "Conversation's user", "a name, as text")
         self._agent = agent
-        self._open = partial(Thread, agent, name, ledger_of(agent, ledger), context, user)
+        self._open = partial(Thread, agent, name, ledger, context, user)
 
     def send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
         """Run the agent on a new message, first cancelling anything that is still open.
@@ -208,26 +208,19 @@ class Conversation:
 
 def checked_thread_id(thread_id: object) -> str:
     name = str(thread_id) if isinstance(thread_id, str | int | UUID) else ""
-    if not 0 < len(name) <= _MAX_THREAD_ID_CHARACTERS or "\0" in name:
-        raise AgentConfigError(
-            f"thread_id must be text of 1 to {_MAX_THREAD_ID_CHARACTERS} characters, "
-            "none of them NUL."
-        )
+    expected = f"text of 1 to {_MAX_THREAD_ID_CHARACTERS} characters, none of them NUL"
+    require(0 < len(name) <= _MAX_THREAD_ID_CHARACTERS and "\0" not in name, "thread_id", expected)
     return name
 
 
-def checked_saver(agent: Graph, ledger: Ledger | None) -> BaseCheckpointSaver[Any]:
-    saver = getattr(agent, "checkpointer", None)
-    if not isinstance(saver, BaseCheckpointSaver):
+def ledger_of(agent: Graph, given: Ledger | None) -> Ledger | None:
+    """`None` stands for the one beside the checkpointer, which the agent must have."""
+    if not isinstance(getattr(agent, "checkpointer", None), BaseCheckpointSaver):
         raise AgentConfigError(
             "A Conversation needs an agent with a checkpointer, where a pause is kept. Pass "
             "checkpointer=InMemorySaver(), or a SQLite or PostgreSQL one, to create_agent."
         )
-    if not isinstance(ledger, Ledger | None):
-        raise AgentConfigError(
-            'ledger must be a Ledger, as in ledger=Ledger("sqlite:///ledger.db").'
-        )
-    return saver
+    return checked_ledger(given) or ledger_in(*(each.channels for each in with_subgraphs(agent)))
 
 
 def graph_input(agent: Graph, given: Messages, client_tools: ClientTools) -> dict[str, Any]:
@@ -238,10 +231,8 @@ def graph_input(agent: Graph, given: Messages, client_tools: ClientTools) -> dic
     try:
         messages = convert_to_messages(listed)
     except (ValueError, NotImplementedError) as error:
-        reason = str(error).partition("\n")[0][:200]
-        raise AgentConfigError(
-            f"send() takes text, a message or a list of them: {reason}"
-        ) from None
+        why = str(error).partition("\n")[0][:200]
+        raise AgentConfigError(f"send() takes text, a message or a list of them: {why}") from None
     if not messages or (isinstance(given, str) and not given.strip()):
         raise AgentConfigError("send() got an empty message. To go on without one, call recover().")
     # A turn is known by its message's id before the graph would give it one.

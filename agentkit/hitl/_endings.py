@@ -3,32 +3,18 @@
 from typing import Any
 from uuid import uuid4
 
-from langchain_core.messages import (
-    AIMessage,
-    HumanMessage,
-    ToolCall,
-    ToolMessage,
-    add_notification_metadata,
-)
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.pregel import Pregel
 from langgraph.runtime import ExecutionInfo
 from langgraph.types import PregelTask
 
 from agentkit import _marks as marks
+from agentkit import _upstream as upstream
 from agentkit._calls.call import CANCELLED_OPEN, CANCELLED_UNRUN, IN_REVIEW, Call, Origin
 from agentkit._ledger.record import CallRecord
 from agentkit._messages import error_message, latest_calls
 from agentkit._steps import Steps
 from agentkit._text import plain
-from agentkit._upstream import (
-    Graph,
-    Writes,
-    comes_before_tools,
-    is_an_agent,
-    layers_in,
-    tool_node,
-    with_subgraphs,
-)
 from agentkit.hitl._view import GraphState, ThreadView
 from agentkit.middlewares.audit import AuditMiddleware, entries_outside_a_run
 
@@ -41,7 +27,7 @@ _NOTES = {
 # Cancelling gives each open call a result, so that the history is valid.
 
 
-def last_writes(state: GraphState) -> dict[str, Writes]:
+def last_writes(state: GraphState) -> dict[str, upstream.Writes]:
     """What to store as the results of a graph's open tasks, by task id. Inner graphs go first."""
     handed_up = {task.id: _handed_up(state, task, child) for task, child in state.children}
     if any(handed_up.values()):
@@ -52,11 +38,11 @@ def last_writes(state: GraphState) -> dict[str, Writes]:
 
 def cancelled_results(state: GraphState) -> list[ToolMessage]:
     """For the calls that no task of the tools node has answered."""
-    unrun = any(comes_before_tools(task.name) for task in state.snapshot.tasks)
+    unrun = any(upstream.comes_before_tools(task.name) for task in state.snapshot.tasks)
     return [_cancelled(call, unrun) for call, result in latest_calls(state.messages) if not result]
 
 
-def _handed_up(state: GraphState, task: PregelTask, child: GraphState) -> Writes:
+def _handed_up(state: GraphState, task: PregelTask, child: GraphState) -> upstream.Writes:
     """What a nested graph would have returned, had it finished."""
     keys = [key for key in child.graph.output_channels if key in state.graph.channels]
     if not isinstance(state.graph.nodes[task.name].bound, Pregel):
@@ -69,10 +55,8 @@ def _handed_up(state: GraphState, task: PregelTask, child: GraphState) -> Writes
 def _cancelled(call: ToolCall, unrun: bool) -> ToolMessage:
     message = error_message(call, CANCELLED_UNRUN if unrun else CANCELLED_OPEN)
     executed_args = None if unrun else plain(call["args"])
-    message.response_metadata[marks.OUTCOME] = {
-        "status": "cancelled",
-        "executed_args": executed_args,
-    }
+    outcome = {"status": "cancelled", "executed_args": executed_args}
+    message.response_metadata[marks.OUTCOME] = outcome
     message.id = str(uuid4())  # stored as it is, with no reducer to name it
     return message
 
@@ -81,15 +65,17 @@ def _cancelled(call: ToolCall, unrun: bool) -> ToolMessage:
 # of the ending. Only the call's result does, which no user can write.
 
 
-def takes_deliveries(agent: Graph) -> bool:
-    return tool_node(agent) is not None and bool(is_an_agent(agent) or layers_in(agent.channels))
+def takes_deliveries(agent: upstream.Graph) -> bool:
+    return upstream.tool_node(agent) is not None and bool(
+        upstream.is_an_agent(agent) or upstream.layers_in(agent.channels)
+    )
 
 
 def delivery_messages(record: CallRecord) -> list[Any]:
     question = record.detached
     assert question is not None
     text = f"{_NOTES[question.kind].format(record.name)} Its result follows. Tell the user."
-    note = add_notification_metadata(HumanMessage(text, id=str(uuid4())), source=marks.DELIVERY)
+    note = upstream.note_from(marks.DELIVERY, text, str(uuid4()))
     is_proposed = question.kind == "review" and record.proposed_args is not None
     args: Any = record.proposed_args if is_proposed else question.args
     call = ToolCall(name=record.name, args=args, id=question.delivery_id, type="tool_call")
@@ -101,10 +87,14 @@ def told_without_a_run(record: CallRecord, view: ThreadView) -> Steps[dict[str, 
     """The state update for a workflow, which has no turn of the model to start."""
     messages, graph = delivery_messages(record), view.top.graph
     origin = Origin.of(record.thread_id, messages, messages[-1].tool_calls)
-    call = Call(ExecutionInfo("", "", ""), messages[-1].tool_calls[0], origin, None, view.store)
+    call = Call(ExecutionInfo("", "", ""), origin, None, view.store)
     result: Any = call.refusal() or call.close(IN_REVIEW, "This agent cannot run the call.")
     result.id = str(uuid4())
-    layers = (each for g in with_subgraphs(graph) for each in layers_in(g.channels).values())
+    layers = (
+        each
+        for g in upstream.with_subgraphs(graph)
+        for each in upstream.layers_in(g.channels).values()
+    )
     audit = next((each for each in layers if isinstance(each, AuditMiddleware)), None)
     entries = yield from entries_outside_a_run(audit, call, result, view.top.values)
     update = {"messages": [*messages, result], "audit": entries}

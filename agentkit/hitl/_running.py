@@ -125,11 +125,11 @@ class _Guard(ToolWatcher):
             return
         if self._run.closing:
             self._run.control.request_drain()
-        origin, _, state = self._view.open_calls.get(task.task_id, (None, None, None))
+        origin, state = self._view.open_calls.get(task.task_id, (None, None))
         if (state and is_guarded(state.graph)) or not (origin or task.task_id in self._run.paused):
             return
-        origin = origin or self._origin_of(task.task_id)
-        call = Call(task, proposed, origin, self._run, self._run.store)
+        origin = origin or Origin(self._key_of(task.task_id), proposed)
+        call = Call(task, origin, self._run, self._run.store)
         tool = upstream.backend_tools(state and state.graph).get(proposed["name"])
         call.channels = state.graph.channels if state else {}
         if getattr(tool, "return_direct", False):
@@ -143,11 +143,11 @@ class _Guard(ToolWatcher):
                 run(call.reopen("the agent no longer has both its tool and its approval"))
         self._calls[task.task_id] = call, tool
 
-    def _origin_of(self, task_id: str) -> Origin:
+    def _key_of(self, task_id: str) -> str:
         """A sub-agent's messages cannot be seen from here, but its question leads to its record."""
         shown = map(self._run.store.find_question, self._run.paused[task_id].interrupts)
         own = (record.key for record, question in shown if question.asked.get("task_id") == task_id)
-        return Origin(next(own, task_id))
+        return next(own, task_id)
 
     def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
         task = upstream.task_of_event(metadata)
@@ -207,7 +207,7 @@ class RunGraph:
 
     def start(self, method: str, **more: Any) -> Any:
         view, handlers = self.view, list[Any]()
-        is_all_guarded = all(is_guarded(state.graph) for *_, state in view.open_calls.values())
+        is_all_guarded = all(is_guarded(state.graph) for _, state in view.open_calls.values())
         if not is_all_guarded or not all(pause.is_own_call for pause in view.pauses):
             handlers.append(_Guard(self.run, view))
         if method.startswith("a") and view.open_calls:

@@ -1,9 +1,11 @@
 """The messages that summaries have replaced, which the user should still be able to read."""
 
+from typing import Any
+
 from langchain_core.messages import BaseMessage
 
-from agentkit._steps import Steps, Wait, blocking, either
-from agentkit._upstream import Graph, is_a_summary
+from agentkit._steps import Steps, Wait, blocking
+from agentkit._upstream import is_a_summary
 from agentkit.hitl._thread import thread_config
 from agentkit.hitl._view import GraphState, ThreadView
 
@@ -20,7 +22,7 @@ def summarized_messages(view: ThreadView) -> Steps[list[BaseMessage]]:
     while summary and summary not in seen:
         seen.add(summary)
         if (replaced := kept.get(summary)) is None:
-            replaced, state = yield from _replaced_by(summary, state, view.store.thread_id)
+            replaced, state = yield from _replaced_by(summary, state)
             yield blocking(view.store.keep_summarized, summary, replaced)
         earlier[:0] = replaced
         summary = _summary_in(replaced)
@@ -31,12 +33,10 @@ def _summary_in(messages: list[BaseMessage]) -> str | None:
     return next((message.id for message in messages if is_a_summary(message)), None)
 
 
-def _replaced_by(
-    summary: str, state: GraphState, thread_id: str
-) -> Steps[tuple[list[BaseMessage], GraphState]]:
+def _replaced_by(summary: str, state: GraphState) -> Steps[tuple[list[BaseMessage], GraphState]]:
     """Goes back from `state` to the last checkpoint before the summary, and returns that too."""
-    while page := (yield _page_before(state, thread_id)):
-        for older in page:
+    while page := (yield _page_before(state)):
+        for older in (GraphState(state.graph, snapshot) for snapshot in page):
             remaining = {message.id for message in state.messages}
             if summary in remaining and all(m.id != summary for m in older.messages):
                 return [m for m in older.messages if m.id not in remaining], older
@@ -44,16 +44,11 @@ def _replaced_by(
     return [], state  # the history has been pruned
 
 
-def _page_before(state: GraphState, thread_id: str) -> Wait:
-    graph: Graph = state.graph
-    config, before = thread_config(thread_id, checkpoint_ns=""), state.snapshot.config
+def _page_before(state: GraphState) -> Wait:
+    graph, before = state.graph, state.snapshot.config
+    config = thread_config(before["configurable"]["thread_id"], checkpoint_ns="")
 
-    def read() -> list[GraphState]:
-        history = graph.get_state_history(config, before=before, limit=_PAGE)
-        return [GraphState(graph, snapshot) for snapshot in history]
+    async def aread() -> list[Any]:
+        return [each async for each in graph.aget_state_history(config, before=before, limit=_PAGE)]
 
-    async def aread() -> list[GraphState]:
-        history = graph.aget_state_history(config, before=before, limit=_PAGE)
-        return [GraphState(graph, snapshot) async for snapshot in history]
-
-    return either(read, aread)
+    return Wait(lambda: list(graph.get_state_history(config, before=before, limit=_PAGE)), aread)

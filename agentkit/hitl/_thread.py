@@ -1,9 +1,9 @@
 """What can be done with a thread, written once for `Conversation`, `Inbox` and the route."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from langchain_core.messages import HumanMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
@@ -12,18 +12,12 @@ from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.types import Command
 from pydantic import ValidationError
 
+from agentkit import _errors as errors
 from agentkit import _upstream as upstream
 from agentkit._calls.answers import invalid_answer, read_answer
 from agentkit._calls.arguments import InvalidArguments
 from agentkit._calls.call import RUN_KEY, Abort, Run, could_not_run
-from agentkit._calls.gate import ledger_in
-from agentkit._errors import (
-    AgentConfigError,
-    InvalidAnswerError,
-    NotAllowedError,
-    StaleAnswerError,
-    ThreadBusyError,
-)
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, timestamp
 from agentkit._ledger.store import Change, ThreadStore
@@ -40,6 +34,10 @@ from agentkit.hitl._types import Answer, PendingCall, Turn
 from agentkit.hitl._view import CLOSING_KEY, DeployedRule, GraphState, Pause, ThreadView
 from agentkit.middlewares.client_tool import Definition
 
+Answers: TypeAlias = Sequence[Answer]
+Goal: TypeAlias = Literal["end", "step", "close"]
+"""How far a run goes: all the way, one step, or one step in which no tool may start."""
+
 _METHODS = {
     "approval": "approve(), edit(), reject() or respond()",
     "client_tool": "result() or error()",
@@ -51,11 +49,6 @@ def thread_config(thread_id: str, **extra: Any) -> RunnableConfig:
     return {"configurable": {"thread_id": thread_id, **extra}}
 
 
-def ledger_of(agent: Graph, given: Ledger | None) -> Ledger | None:
-    """`None` stands for the one beside the checkpointer."""
-    return given or ledger_in(*(graph.channels for graph in upstream.with_subgraphs(agent)))
-
-
 class Thread:
     """One caller's use of one thread. A driver carries out its steps, and then releases it."""
 
@@ -65,6 +58,7 @@ class Thread:
         self.id, self.context, self._reads = thread_id, context, Reads()
         self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), user)
         self._saver = LockedSaver(agent.checkpointer, self.store, self._reads)
+        self.release = self.store.release
         self.agent = agent.copy({"checkpointer": self._saver})
         self.client_tools: list[Definition] | None = None
         self.page_context: str | None = None
@@ -72,9 +66,6 @@ class Thread:
         """Whether its caller goes on after a run, so that a sweep must still find it then."""
         self._delivered: set[str | None] = set()
         self._run: Run | None = None
-
-    def release(self) -> None:
-        self.store.release()
 
     # What each method of `Conversation` does
 
@@ -86,7 +77,7 @@ class Thread:
         yield blocking(self.store.read)
         return (yield from self.view()).pending
 
-    def resume(self, answers: Sequence[Answer]) -> Steps[Turn]:
+    def resume(self, answers: Answers) -> Steps[Turn]:
         view = yield from self.hold()
         ids = [getattr(answer, "id", None) for answer in answers]
         if late := [p for p in view.answered if p.id in ids and p.question.status == "expired"]:
@@ -182,7 +173,9 @@ class Thread:
             yield blocking(self._catch_up, view, force)
             yield from self._leave_behind(view, is_behind=is_behind)
         if row.intent == "rewind":
-            with suppress(AgentConfigError, NotAllowedError):  # it had got that far, or is too late
+            with suppress(
+                errors.AgentConfigError, NotAllowedError
+            ):  # it had got that far, or is too late
                 return (yield from self.drop(view, row.intent_target))
             return (yield from self.end(view))
         return view
@@ -257,9 +250,7 @@ class Thread:
             refuse_if_with_staff(view := (yield from self.proceed(view)))
         return view
 
-    def answer(
-        self, view: ThreadView, answers: Sequence[Answer], *, one_step: bool = False
-    ) -> Steps[ThreadView]:
+    def answer(self, view: ThreadView, answers: Answers, goal: Goal = "end") -> Steps[ThreadView]:
         matched = _match(view, answers)
         checks = ((pause.record, self._accepting(view, pause, given)) for pause, given in matched)
         changes = yield blocking(list, checks)
@@ -267,8 +258,8 @@ class Thread:
         # From here on a crash cannot lose the answers, and no others can replace them.
         yield blocking(self.store.change_all, changes)
         answered = [pause.id for pause, _ in matched]
-        view = yield from self._run_graph(view, deliver=answered, one_step=one_step)
-        return view if one_step else (yield from self._finish(view))
+        view = yield from self._run_graph(view, deliver=answered, goal=goal)
+        return view if goal == "step" else (yield from self._finish(view))
 
     def _accepting(self, view: ThreadView, pause: Pause, answer: Answer) -> Change:
         """Checks the answer at once, so that nothing runs if any of a batch is refused."""
@@ -302,9 +293,7 @@ class Thread:
             self._run.control.request_drain()
         return not (self._run and self._run.attempts_under_way)
 
-    def deliver(
-        self, view: ThreadView, record: CallRecord, *, closing: bool = False
-    ) -> Steps[ThreadView]:
+    def deliver(self, view: ThreadView, record: CallRecord, closing: bool) -> Steps[ThreadView]:
         """Bring a detached question's ending to a thread that has nothing open."""
         self._delivered.add(record.detached.delivery_id if record.detached else None)
         if endings.takes_deliveries(self.agent):
@@ -341,15 +330,11 @@ class Thread:
             row.due_at, row.tries = None, 0
 
     def _run_graph(
-        self,
-        view: ThreadView,
-        graph_input: Any = None,
-        *,
-        deliver: Collection[str] = (),
-        closing: bool = False,
-        one_step: bool = False,
+        self, view: ThreadView, graph_input: Any = None, deliver: Any = (), goal: Goal = "end"
     ) -> Steps[ThreadView]:
+        """`deliver` holds the ids of the questions whose answers are new."""
         yield from self.mark()
+        closing = goal == "close"
         self._delivered |= view.delivery_ids
         run = self._run = Run(
             store=self.store,
@@ -370,7 +355,7 @@ class Thread:
             "context": self.context,
             "control": run.control,
             "durability": "sync",
-            "interrupt_after": "*" if closing or one_step else None,
+            "interrupt_after": None if goal == "end" else "*",
         }
         try:
             given = Command(resume=answers) if answers else graph_input
@@ -383,7 +368,7 @@ class Thread:
         except AttributeError as error:
             if not upstream.refuses_checkpoints(error):
                 raise
-            raise AgentConfigError(
+            raise errors.AgentConfigError(
                 "A graph with checkpointer=False ran inside this one, and LangGraph cannot do that "
                 "while it saves each step. Take checkpointer=False off the inner graph."
             ) from error
@@ -421,7 +406,7 @@ class Thread:
             if not record.undelivered or record.undelivered.delivery_id in view.delivery_ids:
                 yield blocking(self.store.change, record, CallRecord.cancel)
         if view.open_calls:  # they pass through the middleware, which answers and audits them
-            view = yield from self._run_graph(view, closing=True)
+            view = yield from self._run_graph(view, goal="close")
         view = yield from self._end_steps(view)
         if results := endings.cancelled_results(view.top):  # calls that no task stood for
             yield self._update(view.top, {"messages": results}, START)
@@ -479,7 +464,7 @@ def refuse_if_with_staff(view: ThreadView) -> None:
         )
 
 
-def _match(view: ThreadView, answers: Sequence[Answer]) -> list[tuple[Pause, Answer]]:
+def _match(view: ThreadView, answers: Answers) -> list[tuple[Pause, Answer]]:
     if not answers or not all(isinstance(answer, Answer) for answer in answers):
         raise InvalidAnswerError(
             "resume() takes one or more answers made by pending calls, as in "

@@ -156,20 +156,19 @@ class ThreadView:
         return not self.is_idle and bool(is_marked or (row.intent and not is_outdated))
 
     @cached_property
-    def open_calls(self) -> dict[str, tuple[Origin, ToolCall, GraphState]]:
+    def open_calls(self) -> dict[str, tuple[Origin, GraphState]]:
         """Those of the unfinished tasks, by task id."""
         found = {}
         for state in self.top.walk():
             sends = self.sends.get(str(state.checkpoint_id), ())
             for task in (task for task in state.open_tasks if isinstance(task.path[1], int)):
                 if calls := calls_up_to(sends, int(task.path[1])):  # type: ignore[arg-type]
-                    origin = Origin.of(self.store.thread_id, state.messages, calls)
-                    found[task.id] = origin, calls[-1], state
+                    found[task.id] = Origin.of(self.store.thread_id, state.messages, calls), state
         return found
 
     def record_of(self, task: PregelTask) -> CallRecord | None:
-        origin, call, _ = self.open_calls.get(task.id, (None, None, None))
-        return origin.find(self.store, task.id, call) if origin and call else None
+        origin, _ = self.open_calls.get(task.id, (None, None))
+        return origin.find(self.store, task.id) if origin else None
 
     def unread_keys(self, task: PregelTask) -> list[str]:
         """Where the records of a task and its questions may lie, if they have not all been read."""
@@ -233,13 +232,13 @@ class ThreadView:
         return not all(task.interrupts for task in tasks) if tasks else not self.is_idle
 
     @cached_property
-    def _latest_calls(self) -> list[tuple[Origin, ToolCall]]:
+    def _latest_calls(self) -> list[Origin]:
         """Those that the model has yet to reply to."""
         found = []
         for state in () if self.is_idle else self.top.walk():
             calls = [call for call, _ in latest_calls(state.messages)]
-            for n, call in enumerate(calls, 1):
-                found.append((Origin.of(self.store.thread_id, state.messages, calls[:n]), call))
+            for n in range(len(calls)):
+                found.append(Origin.of(self.store.thread_id, state.messages, calls[: n + 1]))
         return found
 
     @property
@@ -248,7 +247,7 @@ class ThreadView:
         if self.is_idle:
             return []
         records = [
-            *(origin.find(self.store, "", call) for origin, call in self._latest_calls),
+            *(origin.find(self.store) for origin in self._latest_calls),
             *(self.record_of(task) for state in self.top.walk() for task in state.open_tasks),
             *(pause.record for pause in self.pauses),
             *self.store.matching(lambda record: record.checkpoint_id == self.top.checkpoint_id),
@@ -258,7 +257,7 @@ class ThreadView:
     @property
     def delivery_ids(self) -> set[str | None]:
         """The calls that bring a review's ending, and that the model has yet to reply to."""
-        return {call["id"] for origin, call in self._latest_calls if origin.delivered_key}
+        return {origin.call["id"] for origin in self._latest_calls if origin.delivered_key}
 
     @property
     def owes_an_ending(self) -> bool:

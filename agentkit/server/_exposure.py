@@ -22,7 +22,6 @@ _INSTEAD_OF_NOTES = {
     "respond": "A person answered in this call's place. It did not run.",
     "resolve": "Staff have checked what came of this call.",
 }
-MEDIA_BLOCKS = ("image", "audio", "video", "file")
 
 
 def stored_messages(view: ThreadView, summarized: Sequence[BaseMessage] = ()) -> list[BaseMessage]:

@@ -24,10 +24,7 @@ from agentkit.testing._scripted_model import Answer, as_message
 _KNOWN_MULTIMODAL = re.compile(
     r"-vl\b|-omni\b|^qvq|^qwen3\.[5-8]-(plus|flash|\d+b)|^qwen(3\.8-max|3\.7-max-2026-06-08|4-)"
 )
-_IS_MULTIMODAL = {
-    "/api/v1/services/aigc/text-generation/generation": False,
-    "/api/v1/services/aigc/multimodal-generation/generation": True,
-}
+_PATH = re.compile("/api/v1/services/aigc/(text|multimodal)-generation/generation")
 
 
 @dataclass(frozen=True)
@@ -39,13 +36,16 @@ class Failure:
     status: int
 
 
+Ending: TypeAlias = Literal["close", "drop", "stall"] | Failure
+
+
 @dataclass(frozen=True)
 class Cut:
     """A reply that stops short."""
 
     message: AIMessage
     after: int | None
-    then: Literal["close", "drop", "stall"] | Failure
+    then: Ending
 
 
 ReplyFunction: TypeAlias = Callable[[RecordedRequest], Answer | Failure | Cut]
@@ -127,12 +127,7 @@ class FakeDashScope:
         return Failure(code, message, status)
 
     @staticmethod
-    def cut(
-        reply: Answer,
-        *,
-        after: int | None = None,
-        then: Literal["close", "drop", "stall"] | Failure = "close",
-    ) -> Cut:
+    def cut(reply: Answer, *, after: int | None = None, then: Ending = "close") -> Cut:
         """Make a reply that stops short. If it is not streamed, half of its JSON is sent.
 
         Args:
@@ -267,7 +262,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _read_request(self) -> RecordedRequest | Failure:
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.path not in _IS_MULTIMODAL:
+        if not (path := _PATH.fullmatch(self.path)):
             return Failure("NotFound", f"FakeDashScope does not serve {self.path}.", 404)
         try:
             body = json.loads(raw)
@@ -276,15 +271,13 @@ class _Handler(BaseHTTPRequestHandler):
                 messages=body["input"]["messages"],
                 parameters=body.get("parameters", {}),
                 stream=self._streaming,
-                multimodal=_IS_MULTIMODAL[self.path],
+                multimodal=path[1] == "multimodal",
                 connection=self.server.connections.index(self.connection) + 1,
             )
         except (ValueError, KeyError, TypeError):
             return Failure("InvalidParameter", "Send JSON with model and input.messages.", 400)
 
-    def _respond(
-        self, status: int, frames: list[dict[str, Any]], then: str | Failure, *, half: bool = False
-    ) -> None:
+    def _respond(self, status: int, frames: list[Any], then: Ending, *, half: bool = False) -> None:
         kind = "text/event-stream" if self._streaming else "application/json"
         self.send_response(status)
         self.send_header("Content-Type", f"{kind};charset=UTF-8")

@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 from uuid import uuid4
 
 from langchain_core.exceptions import ModelInvalidRequestError
-from langchain_core.language_models import BaseChatModel, LanguageModelInput
-from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolCall, UsageMetadata
 from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
-from langchain_core.runnables import Runnable, ensure_config
+from langchain_core.runnables import ensure_config
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
@@ -23,16 +23,13 @@ Answer: TypeAlias = str | ToolCall | Sequence[str | ToolCall] | AIMessage
 FixedReply: TypeAlias = Answer | BaseException
 Reply: TypeAlias = FixedReply | Callable[[list[BaseMessage]], FixedReply]
 
+_Args: TypeAlias = Mapping[str, Any]
+
 _POSITION_KEY = "script_position"
 
 
 def tool_call(
-    name: str,
-    args: Mapping[str, Any] | None = None,
-    /,
-    *,
-    call_id: str | None = None,
-    **kwargs: Any,
+    name: str, args: _Args | None = None, /, *, call_id: str | None = None, **kwargs: Any
 ) -> ToolCall:
     """A tool call for a script. With no `call_id` it gets a new id each time it is played.
 
@@ -90,9 +87,7 @@ class ScriptedModel(BaseChatModel):
     def _llm_type(self) -> str:
         return "scripted"
 
-    def bind_tools(
-        self, tools: Sequence[Any], *, tool_choice: str | None = None, **kwargs: Any
-    ) -> Runnable[LanguageModelInput, AIMessage]:
+    def bind_tools(self, tools: Sequence[Any], *, tool_choice: Any = None, **kwargs: Any) -> Any:
         return self.bind(tools=[convert_to_openai_tool(tool) for tool in tools], **kwargs)
 
     def _generate(self, messages: list[BaseMessage], *_: Any, **options: Any) -> ChatResult:
@@ -132,12 +127,9 @@ class ScriptedModel(BaseChatModel):
         }
         if message.usage_metadata is None:
             read = count_tokens_approximately(prompt)
-            written = count_tokens_approximately([message])
-            message.usage_metadata = {
-                "input_tokens": read,
-                "output_tokens": written,
-                "total_tokens": read + written,
-            }
+            wrote = count_tokens_approximately([message])
+            usage = UsageMetadata(input_tokens=read, output_tokens=wrote, total_tokens=read + wrote)
+            message.usage_metadata = usage
         return message
 
 
@@ -190,13 +182,8 @@ def _chunks(message: AIMessage) -> Iterator[AIMessageChunk]:
         rest = (tool_call_chunk(args=piece, index=index) for piece in pieces(arguments, about=50))
         for part in (opening, *rest):
             yield AIMessageChunk(content="", tool_call_chunks=[part])
-    yield AIMessageChunk(
-        content="",
-        additional_kwargs=message.additional_kwargs,
-        response_metadata=message.response_metadata,
-        usage_metadata=message.usage_metadata,
-        chunk_position="last",
-    )
+    left = message.model_dump(include={"additional_kwargs", "response_metadata", "usage_metadata"})
+    yield AIMessageChunk(content="", chunk_position="last", **left)
 
 
 def calls_as_text(message: AIMessage) -> Iterator[tuple[str | None, str | None, str]]:

@@ -5,15 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    SystemMessage,
-    ToolMessage,
-    convert_to_openai_messages,
-)
+from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
+from langchain_core.messages.utils import convert_to_openai_messages
 
-from agentkit._messages import reasoning_in
+from agentkit._messages import MEDIA_BLOCKS, reasoning_in
 from agentkit.tongyi._errors import QwenInvalidRequestError
 
 PROVIDER = "tongyi"
@@ -23,12 +18,8 @@ logger = logging.getLogger("agentkit.tongyi")
 # because Windows would resolve "data:image/png;base64,/../../secret" as a path.
 _REMOTE_IMAGE = re.compile(r"https?://.+|data:image/[\w.+-]+;base64,[A-Za-z0-9+/=\r\n]+")
 # The type or key that marks media in LangChain's, DashScope's and OpenAI's shapes.
-_MEDIA = {kind: kind for kind in ("image", "audio", "video", "file")} | {
-    "image_url": "image",
-    "audio_url": "audio",
-    "input_audio": "audio",
-    "video_url": "video",
-}
+_MEDIA = {kind + end: kind for kind in MEDIA_BLOCKS for end in ("", "_url")}
+_MEDIA["input_audio"] = "audio"
 _LONGEST_NAME = 80
 
 

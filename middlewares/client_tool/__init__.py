@@ -197,15 +197,12 @@ def _offering(request: ModelRequest[Any], offered: list[Any]) -> Steps[Any]:
             first_error = first_error or error
             if not offered or not _ABOUT_TOOLS.search(str(error)) or is_about_signatures(error):
                 raise error if offered else first_error from None
-            offered = (
-                _fewer(offered, len(request.tools), str(error)) if tries < _NAMED_TRIES else []
-            )
+            is_last = tries >= _NAMED_TRIES
+            offered = [] if is_last else _fewer(offered, len(request.tools), str(error))
         else:
             break
     if left_out := [tool_name(tool) for tool in declared if tool not in offered]:
-        logger.warning(
-            "The model's service refused the client tools %s; going on without.", left_out
-        )
+        logger.warning("The provider refused the client tools %s; going on without.", left_out)
     return response
 
 

@@ -11,6 +11,7 @@ from typing_extensions import TypedDict  # before Python 3.12, Pydantic refuses 
 
 from ..._errors import AgentConfigError
 from ..._json_schema import schema_problem
+from ..._options import require
 from ..._text import checked_json, shorten
 
 MAX_TOOLS = 256
@@ -33,12 +34,10 @@ class Checked(list[Definition]):
     """What `read_definitions` returned, which the event loop need not spend time on again."""
 
 
-def read_definitions(given: object, backend_names: Collection[str]) -> list[Definition]:
+def read_definitions(given: Any, backend_names: Collection[str]) -> list[Definition]:
     """Read MCP, AG-UI and OpenAI definitions, or raise `AgentConfigError`."""
-    if not isinstance(given, list | tuple):
-        raise AgentConfigError(
-            f"client_tools must be a list of tool definitions, not {type(given).__name__}."
-        )
+    expected = f"a list of tool definitions, not {type(given).__name__}"
+    require(isinstance(given, list | tuple), "client_tools", expected)
     if len(given) > MAX_TOOLS:
         raise AgentConfigError(f"{len(given)} client tools were sent; the limit is {MAX_TOOLS}.")
     if isinstance(given, Checked) and not any(each["name"] in backend_names for each in given):
@@ -73,14 +72,11 @@ def name_clash(name: str) -> str:
     return f"Client tool {name!r} has the name of a backend tool. Rename the client tool."
 
 
-def _read(entry: object, position: int) -> tuple[str, str]:
+def _read(entry: Any, position: int) -> tuple[str, str]:
     if isinstance(entry, Mapping) and isinstance(entry.get("function"), Mapping):
         entry = entry["function"]
-    if not isinstance(entry, Mapping):
-        raise AgentConfigError(
-            f"client_tools[{position}] must be a dict with a name, a description and an "
-            f"inputSchema, not {type(entry).__name__}."
-        )
+    expected = f"a dict with a name, a description and an inputSchema, not {type(entry).__name__}"
+    require(isinstance(entry, Mapping), f"client_tools[{position}]", expected)
     name = entry.get("name")
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise AgentConfigError(
@@ -95,12 +91,9 @@ def _read(entry: object, position: int) -> tuple[str, str]:
     schema = schemas[0] if schemas else {"type": "object", "properties": {}}
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise AgentConfigError(f'{culprit} needs a JSON Schema with "type": "object".')
+    definition = Definition(name=name, description=description, parameters=schema)
     try:
-        text = checked_json(
-            {"name": name, "description": description, "parameters": schema},
-            max_bytes=MAX_DEFINITION_BYTES,
-            max_depth=MAX_DEPTH,
-        )
+        text = checked_json(definition, max_bytes=MAX_DEFINITION_BYTES, max_depth=MAX_DEPTH)
     except ValueError as error:
         raise AgentConfigError(f"{culprit} {error}.") from None
     if any(other != schema for other in schemas):

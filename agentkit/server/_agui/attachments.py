@@ -10,7 +10,7 @@ from typing import Any
 import ag_ui.core as ui
 from langchain_core.messages import HumanMessage
 
-from agentkit.server._exposure import MEDIA_BLOCKS
+from agentkit._messages import MEDIA_BLOCKS
 
 MAX_ATTACHMENT_BYTES = 6_000_000
 MAX_ATTACHMENTS = 10
@@ -82,14 +82,10 @@ def shown_messages(message_id: str, message: HumanMessage, *, with_media: bool) 
 def _shown_parts(message: HumanMessage) -> str | list[Any]:
     """A page sends back what it is shown, so a large attachment is only named."""
     text = message.text + large_attachments(message)
-    parts = [
-        {
-            "type": block["type"] if block["type"] != "file" else "document",
-            "source": {"type": "data", "value": block["base64"], "mimeType": block["mime_type"]},
-        }
-        for block in _attached(message)
-        if len(block["base64"]) <= _MAX_SHOWN_CHARACTERS
-    ]
+    parts = []
+    for block in (b for b in _attached(message) if len(b["base64"]) <= _MAX_SHOWN_CHARACTERS):
+        source = {"type": "data", "value": block["base64"], "mimeType": block["mime_type"]}
+        parts.append({"type": block["type"].replace("file", "document"), "source": source})
     return [{"type": "text", "text": text}, *parts] if text and parts else parts or text
 
 

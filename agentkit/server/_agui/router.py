@@ -9,14 +9,14 @@ from fastapi.concurrency import run_in_threadpool
 
 from agentkit._errors import AgentConfigError, ThreadBusyError, logger
 from agentkit._ledger import Ledger, sql
-from agentkit._ledger.record import CallRecord, Question, empty_seats
+from agentkit._ledger.record import CallRecord, Question
 from agentkit._ledger.store import ThreadStore
 from agentkit._options import read_names, require, seconds
 from agentkit._text import shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
-from agentkit.hitl._conversation import checked_saver, checked_thread_id
+from agentkit.hitl._conversation import checked_thread_id, ledger_of
 from agentkit.hitl._running import acall, call
-from agentkit.hitl._thread import Thread, ledger_of
+from agentkit.hitl._thread import Thread
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server._agui.request import check_ids, parse
 from agentkit.server._agui.run import Run
@@ -72,7 +72,7 @@ def agui_router(
         app.include_router(agui_router(agent, identify=lambda request: request.session.get("user")))
         ```
     """
-    saver, ledger = checked_saver(agent, ledger), ledger_of(agent, ledger)
+    ledger, saver = ledger_of(agent, ledger), agent.checkpointer
     are_functions = callable(identify) and (context is None or callable(context))
     require(are_functions, "agui_router's identify and context", "functions of the request")
     unknown = [key for key in expose_state if key not in agent.channels]
@@ -142,13 +142,12 @@ def agui_router(
 def _shown(question: Question, record: CallRecord) -> dict[str, Any]:
     """Nothing that staff have written or edited, and none of their names."""
     is_review = question.kind == "review"
-    seats = empty_seats(question.seats, question.votes) if is_review and question.is_open else ()
     return {
         "id": question.id,
         "name": record.name,
         "toolCallId": question.asked.get("tool_call_id"),
         "status": ("open" if is_review else "unknown") if question.is_open else "decided",
-        "waitingFor": seats,
+        "waitingFor": question.waiting_for if is_review else [],
         "expiresAt": question.expires_at,
     }
 

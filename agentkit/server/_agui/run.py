@@ -139,7 +139,9 @@ class Run(StreamingResponse):
         if added.messages or added.abandons:  # neither may withdraw a review in passing
             refuse_if_with_staff(view)
         if added.answers:
-            view = yield from thread.answer(view, added.answers, one_step=bool(added.messages))
+            view = yield from thread.answer(
+                view, added.answers, "step" if added.messages else "end"
+            )
         if added.messages:
             given: dict[str, Any] = {"messages": added.messages}
             if "client_tools" in thread.agent.channels:

@@ -12,12 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from agentkit._calls.answers import arguments_schema, can_approve
 from agentkit._inbox.reviews import Cursor, Listed
 from agentkit._ledger.record import CallRecord, person
-from agentkit._messages import users_messages
+from agentkit._messages import media_in, users_messages
 from agentkit._text import shorten
 from agentkit._upstream import default_description, without_the_call
 from agentkit.hitl import Answer
 from agentkit.hitl._view import ThreadView
-from agentkit.server._exposure import MEDIA_BLOCKS, Exposure, stored_messages
+from agentkit.server._exposure import Exposure, stored_messages
 
 _MAX_CHARACTERS = 2_000  # of each message that a reviewer is shown
 _STOCK_DESCRIPTION = without_the_call(default_description("tool", {}), "tool")
@@ -199,8 +199,7 @@ def messages_before(record: CallRecord, view: ThreadView) -> list[InboxMessage]:
 
 
 def _text_of(message: BaseMessage) -> str:
-    kinds = (block["type"] for block in message.content_blocks if block["type"] in MEDIA_BLOCKS)
-    return "".join(f"[{kind}] " for kind in kinds) + Exposure().text_of(message)
+    return "".join(f"[{kind}] " for kind in media_in(message)) + Exposure().text_of(message)
 
 
 def _up_to_the_call(record: CallRecord, messages: list[BaseMessage]) -> list[BaseMessage]:
