@@ -133,7 +133,7 @@ class Summarized:
 
     def __init__(self, folder: Path, loop: asyncio.Runner, audit: dict[str, Any] | None) -> None:
         self.turns, self._loop, path = 0, loop, folder / f"{uuid4()}.db"
-        self._ledger = None if audit is None else agentkit.Ledger(f"sqlite:///{path}.ledger")
+        self._is_bare = audit is None
 
         async def async_saver() -> AsyncSqliteSaver:
             return AsyncSqliteSaver(await aiosqlite.connect(path))
@@ -151,8 +151,8 @@ class Summarized:
 
     def turn(self, is_async: bool = False) -> None:
         agent, said = self._async_agent if is_async else self._agent, ask("look_up")
-        if self._ledger:
-            chat = agentkit.Conversation(agent, "thread", ledger=self._ledger)
+        if not self._is_bare:
+            chat = agentkit.Conversation(agent, "thread")
             declared = None if self.turns else page_tools(2)
             result = (chat.asend if is_async else chat.send)(said, declared)
         else:
@@ -160,7 +160,7 @@ class Summarized:
             result = invoke({"messages": said}, {"configurable": config}, durability="sync")
         if is_async:
             result = self._loop.get_loop().run_until_complete(result)
-        messages = (result.state if self._ledger else result)["messages"]
+        messages = (result if self._is_bare else result.state)["messages"]
         self.turns += 1
         if not min(4 * self.turns, 20) <= len(messages) <= 84 or messages[-2].type != "tool":
             raise RuntimeError("A turn did not call its tool, or was not summarized.")
@@ -168,8 +168,6 @@ class Summarized:
     def close(self) -> None:
         self._agent.checkpointer.conn.close()
         self._loop.run(self._async_agent.checkpointer.conn.close())
-        if self._ledger:
-            self._ledger.close()
 
 
 def main_three(**audit: Any) -> list[Any]:

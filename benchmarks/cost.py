@@ -17,6 +17,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean, median, quantiles
+from typing import Any
 from uuid import uuid4
 
 from chart import draw
@@ -33,7 +34,7 @@ from contenders import (
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langgraph.types import Command
 
-from agentkit import CompactState, Conversation, Ledger
+from agentkit import CompactState, Conversation
 from agentkit.middlewares import (
     ApprovalMiddleware,
     AuditMiddleware,
@@ -139,28 +140,40 @@ def tools(folder: Path, rounds: int) -> None:
 
 
 def pause(folder: Path, rounds: int) -> None:
-    """Time to pause and resume, against stock approval with durability="sync" """
+    """A pause and its approval, against stock approval with durability="sync" """
     approval = HumanInTheLoopMiddleware({"refund": True}, interrupt_mode="per_call")
     stock = Contender(folder, [approval], stock=True)
-    ours = Contender(folder, [ApprovalMiddleware("refund")])
+    plain, ours = (Contender(folder, [ApprovalMiddleware("refund")]) for _ in range(2))
 
-    def in_stock() -> None:
-        stock.start_thread()
-        invoke = partial(stock.agent.invoke, config=stock.config, durability="sync")
+    def by_invoke(contender: Contender) -> None:
+        contender.start_thread()
+        invoke = partial(contender.agent.invoke, config=contender.config, durability="sync")
         (question,) = invoke({"messages": ask("refund")})["__interrupt__"]
-        invoke(Command(resume={question.id: {"type": "approve"}}))
+        _check_refund(invoke(Command(resume={question.id: {"type": "approve"}})))
 
     def in_conversation() -> None:
-        chat = Conversation(ours.agent, uuid4().hex, ledger=ledger)
+        chat = Conversation(ours.agent, uuid4().hex)
         (call,) = chat.send(ask("refund")).pending
-        chat.resume(call.approve(by="li"))
+        _check_refund(chat.resume(call.approve(by="li")).state)
 
-    with closing(Ledger(f"sqlite:///{folder / 'ledger.db'}")) as ledger:
-        work = {"stock": in_stock, "ours": in_conversation}
-        interleave(work, 3)
-        times = interleave(work, 2 * rounds, time.perf_counter)
-    note = "{:.1f} ms against {:.1f}".format(*(1000 * median(times[n]) for n in ("ours", "stock")))
-    report("Conversation with a SQLite ledger", times["ours"], times["stock"], note)
+    work = {
+        BARE: partial(by_invoke, stock),
+        "Plain invoke": partial(by_invoke, plain),
+        "Conversation": in_conversation,
+    }
+    interleave(work, 3)
+    # The ledger's commits wait for the disk, which CPU time does not show.
+    for measure, clock in {"CPU": time.process_time, "elapsed": time.perf_counter}.items():
+        times = interleave(work, 2 * rounds, clock)
+        bare = times.pop(BARE)
+        for name, own in times.items():
+            note = f"{1000 * median(own):.1f} ms against {1000 * median(bare):.1f}"
+            report(f"{name}, {measure}", own, bare, note)
+
+
+def _check_refund(state: Mapping[str, Any]) -> None:
+    if "已退款" not in state["messages"][-2].text:
+        raise RuntimeError("An approved refund did not run.")
 
 
 def imports(folder: Path, rounds: int) -> None:

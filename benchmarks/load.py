@@ -31,14 +31,14 @@ from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from agentkit import Ledger, create_agent
+from agentkit import create_agent
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.server import agui_router
 
 CONTENDERS = {
     "bare": "Bare route, `ainvoke`",
     "streaming": 'Bare route with the three, `astream` and `durability="sync"`',
-    "agent": "`agui_router` with the three and a ledger",
+    "agent": "`agui_router` with the three",
 }
 REPLY = "All done."
 LEDGER_CONNECTIONS = """
@@ -80,7 +80,7 @@ async def lifespan(app):
         bare = langchain.agents.create_agent(SlowModel(), [pay], checkpointer=saver)
         three = [AuditMiddleware(), ApprovalMiddleware("pay"), ClientToolMiddleware()]
         agent = create_agent(SlowModel(), [pay], middleware=three, checkpointer=saver)
-        app.include_router(agui_router(agent, identify=identify, ledger=Ledger(url)))
+        app.include_router(agui_router(agent, identify=identify))
 
         async def read(request):
             body = await request.json()

@@ -14,7 +14,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import langchain.agents
@@ -26,7 +26,7 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.types import Command
 from refunds import judge, run, shop
 
-from agentkit import Conversation, Ledger, StaleAnswerError, ThreadBusyError, create_agent
+from agentkit import Conversation, StaleAnswerError, ThreadBusyError, create_agent
 from agentkit.hitl import Answer
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.testing import ScriptedModel, tool_call
@@ -42,7 +42,7 @@ NEXT_CLICK = """
 
 
 class Stock:
-    def __init__(self, saver: PostgresSaver, ledger: Ledger, pay: Any) -> None:
+    def __init__(self, saver: PostgresSaver, pay: Any) -> None:
         approval = HumanInTheLoopMiddleware({"pay": True}, interrupt_mode="per_call")
         self.agent = langchain.agents.create_agent(
             model(), [pay], middleware=[approval], checkpointer=saver
@@ -67,10 +67,10 @@ class Stock:
 
 
 class Agentkit:
-    def __init__(self, saver: PostgresSaver, ledger: Ledger, pay: Any) -> None:
+    def __init__(self, saver: PostgresSaver, pay: Any) -> None:
         pack = [AuditMiddleware(), ApprovalMiddleware("pay")]
         agent = create_agent(model(), [pay], middleware=pack, checkpointer=saver)
-        self.chat = lambda thread: Conversation(agent, thread, ledger=ledger)
+        self.chat = lambda thread: Conversation(agent, thread)
 
     def ask(self, thread: str) -> str:
         return self.chat(thread).send("付款").pending[0].id
@@ -109,9 +109,8 @@ def connect(library: Library, url: str) -> Iterator[tuple[Stock | Agentkit, Any]
     with (
         psycopg.connect(url, autocommit=True) as db,
         PostgresSaver.from_conn_string(url) as saver,
-        closing(Ledger(url)) as ledger,
     ):
-        yield library(saver, ledger, pay), db
+        yield library(saver, pay), db
 
 
 def work(library: Library, url: str) -> None:
@@ -122,7 +121,7 @@ def work(library: Library, url: str) -> None:
 
 def click_and_kill(library: Library, url: str, seconds: float, dice: random.Random) -> int:
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["__main__", "agentkit._ledger.opening"])
+    processes.set_forkserver_preload(run.PRELOADED)
 
     def start() -> Any:
         worker = processes.Process(target=work, args=(library, url), daemon=True)

@@ -16,6 +16,15 @@ from refunds.shop import CUSTOMER, Release, build, connect, work
 from refunds.world import Job, World, serving
 
 WORKERS = 4
+# Loaded once, before the workers are forked, or most would be killed while they still import.
+PRELOADED = [
+    "agentkit.middlewares",
+    "agentkit.testing",
+    "filelock",
+    "jsonschema",
+    "langgraph.checkpoint.postgres.aio",
+    "sqlalchemy.dialects.postgresql",
+]
 # By the clock, kills on a busy machine would leave no worker the time to finish anything.
 JOBS_TO_A_KILL = 20
 KILLS_TO_A_REDEPLOY = 20
@@ -55,7 +64,7 @@ def clicks(card: Review, dice: random.Random, *, is_new: bool) -> list[Job]:
 def serve(release: Release, world: World, dice: random.Random, counts: Counter[str]) -> None:
     """Until the jobs run out."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload([__name__, "jsonschema", "agentkit._ledger.opening"])
+    processes.set_forkserver_preload(PRELOADED)
 
     def start(place: int) -> Any:
         deployed = replace(release, number=counts["redeploys"])
@@ -95,10 +104,10 @@ def every(page: Callable[..., list[Review]]) -> Iterator[Review]:
 def soak(url: str, threads: int, without: str | None) -> Counter[str]:
     dice, world, counts = random.Random(1), World(), Counter(dict.fromkeys(FAULTS, 0))
     orders = [f"{('paused', 'detached')[n % 2]}-{n}" for n in range(threads)]
-    with serving(world) as port, connect(url, is_async=False) as (saver, ledger, _):
+    with serving(world) as port, connect(url, is_async=False) as (saver, _):
         saver.setup()
         release, started = Release(url, port, without), time.monotonic()
-        agent, inbox = build(release, saver, ledger)
+        agent, inbox = build(release, saver)
 
         def state(order: str) -> Any:
             return agent.get_state({"configurable": {"thread_id": order}})

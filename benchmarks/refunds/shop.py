@@ -5,7 +5,7 @@ import os
 import random
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -19,7 +19,6 @@ from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from agentkit import (
     Conversation,
     Inbox,
-    Ledger,
     NotAllowedError,
     StaleAnswerError,
     ThreadBusyError,
@@ -48,7 +47,7 @@ class Release:
     may_die: bool = False
 
 
-def build(release: Release, saver: Any, ledger: Ledger) -> tuple[Any, Inbox]:
+def build(release: Release, saver: Any) -> tuple[Any, Inbox]:
     def die(chance: float) -> None:
         """At the worst moments, which a kill at a random time would seldom hit."""
         if release.may_die and random.random() < chance:
@@ -88,32 +87,31 @@ def build(release: Release, saver: Any, ledger: Ledger) -> tuple[Any, Inbox]:
         checkpointer=saver,
     )
     tell = None if release.without == "notify" else notify
-    return agent, Inbox(agent, ledger=ledger, roles=ROLES.get, notify=tell)
+    return agent, Inbox(agent, roles=ROLES.get, notify=tell)
 
 
 @contextmanager
-def connect(url: str, is_async: bool) -> Iterator[tuple[Any, Ledger, Callable[..., Any]]]:
-    """A saver, a ledger, and a way to call a method or its async twin."""
+def connect(url: str, is_async: bool) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """A saver, and a way to call a method or its async twin."""
     with ExitStack() as stack:
-        ledger = stack.enter_context(closing(Ledger(url)))
         if is_async:
             wait, inner = stack.enter_context(asyncio.Runner()).run, AsyncExitStack()
             stack.callback(lambda: wait(inner.aclose()))
             saver: Any = wait(inner.enter_async_context(AsyncPostgresSaver.from_conn_string(url)))
-            yield saver, ledger, lambda on, name, *args: wait(getattr(on, f"a{name}")(*args))
+            yield saver, lambda on, name, *args: wait(getattr(on, f"a{name}")(*args))
         else:
             saver = stack.enter_context(PostgresSaver.from_conn_string(url))
-            yield saver, ledger, lambda on, name, *args: getattr(on, name)(*args)
+            yield saver, lambda on, name, *args: getattr(on, name)(*args)
 
 
 def work(release: Release, is_async: bool) -> None:
-    with connect(release.url, is_async) as (saver, ledger, call), Clock() as clock:
+    with connect(release.url, is_async) as (saver, call), Clock() as clock:
         clock.advance(timedelta(hours=release.hours_later))
-        agent, inbox = build(release, saver, ledger)
+        agent, inbox = build(release, saver)
 
         def do(job: Job) -> None:
             if "text" in job:
-                chat = Conversation(agent, job["order"], ledger=ledger, user=CUSTOMER)
+                chat = Conversation(agent, job["order"], user=CUSTOMER)
                 call(chat, "send", job["text"])
             elif "card" in job:
                 call(inbox, "decide", Answer(job["card"], "approval", job["answer"]))
