@@ -19,7 +19,7 @@ from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from agentkit import Inbox, Ledger, create_agent
+from agentkit import Inbox, create_agent
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.server import agui_router
 from agentkit.testing import ScriptedModel, tool_call
@@ -78,11 +78,9 @@ async def lifespan(app):
         checkpointer=AsyncPostgresSaver(pool),
         name="refunds",
     )
-    ledger = Ledger(URL)
-    app.include_router(agui_router(agent, identify=identify, ledger=ledger))
-    async with pool, sweeping(Inbox(agent, ledger=ledger, roles=ROLES.get)):
+    app.include_router(agui_router(agent, identify=identify))
+    async with pool, sweeping(Inbox(agent, roles=ROLES.get)):
         yield
-    ledger.close()
 
 
 app = FastAPI(lifespan=lifespan)

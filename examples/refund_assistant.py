@@ -3,13 +3,12 @@
 Install the `server` extra, which has the SQLite checkpointer. Then run this file.
 """
 
-from contextlib import closing
 from datetime import timedelta
 from tempfile import TemporaryDirectory
 
 from langgraph.checkpoint.sqlite import SqliteSaver
 
-from agentkit import Conversation, Inbox, Ledger, create_agent, current_call
+from agentkit import Conversation, Inbox, create_agent, current_call
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, audit_table
 from agentkit.testing import ScriptedModel, tool_call
 
@@ -49,11 +48,11 @@ def tell_staff(event):
     print(f"  [to staff] {event.kind}: {event.call.name} {event.call.args}")
 
 
-def main(saver, ledger):
+def main(saver):
     stack = [AuditMiddleware(), ApprovalMiddleware({"refund": RULE})]
     agent = create_agent(MODEL, [refund], middleware=stack, checkpointer=saver, name="refunds")
-    inbox = Inbox(agent, ledger=ledger, roles=ROLES.get, notify=tell_staff)
-    chat = Conversation(agent, "thread-1", ledger=ledger, user="zhang")
+    inbox = Inbox(agent, roles=ROLES.get, notify=tell_staff)
+    chat = Conversation(agent, "thread-1", user="zhang")
 
     for text in ("订单 A-1024 请退 8000 元。", "有消息吗？"):
         print(f"zhang: {text}\nagent: {chat.send(text).text}")
@@ -72,8 +71,7 @@ def main(saver, ledger):
 
 if __name__ == "__main__":
     with (
-        TemporaryDirectory() as folder,
+        TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # Windows keeps an open file
         SqliteSaver.from_conn_string(f"{folder}/threads.db") as saver,
-        closing(Ledger(f"sqlite:///{folder}/ledger.db")) as ledger,
     ):
-        main(saver, ledger)
+        main(saver)
