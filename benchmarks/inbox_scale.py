@@ -2,7 +2,7 @@
 
 python benchmarks/inbox_scale.py [postgresql://user@127.0.0.1/postgres] [--rows 1000000] [--plans]
 
-The user must be allowed to create databases. A million rows take about 4 GB while it runs.
+The user must be allowed to create databases. Each 100,000 rows take about 0.7 GB while it runs.
 """
 
 import argparse

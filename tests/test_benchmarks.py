@@ -1,0 +1,49 @@
+"""Each benchmark runs at its smallest size. Its figures are not judged."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.manual import ROOT
+from tests.stores import new_postgres_database
+
+pytestmark = pytest.mark.slow
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-X", "utf8", ROOT / "benchmarks" / script, *arguments]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=300)
+    assert done.stderr == ""
+    return done.stdout
+
+
+def test_cost():
+    shown = run("cost.py", "short", "pause", "--rounds", "2")
+    assert "The whole pack" in shown
+    assert "Conversation, elapsed" in shown
+
+
+def test_inbox_scale():
+    shown = run("inbox_scale.py", "--rows", "10000", "--plans")
+    assert "| history(by, name, since) |" in shown
+    assert "USING INDEX" in shown
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_hostile():
+    assert "| patternProperties | 200 |" in run("hostile.py", "patternProperties")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs inherited sockets")
+def test_load():
+    with new_postgres_database() as url:
+        shown = run("load.py", url, "--conversations", "2")
+    assert "| `agui_router` with the three | 2 |" in shown
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_soak():
+    with new_postgres_database() as url:
+        shown = run("soak.py", url, "--threads", "4")
+    assert "| paid twice | 0 |" in shown
