@@ -21,6 +21,7 @@ from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core import messages as lc
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langgraph.channels import UntrackedValue
@@ -316,7 +317,8 @@ def is_resuming() -> bool:
 
 
 def top_checkpoint_id() -> str | None:
-    return get_config()["configurable"].get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
+    """`None` in a callback that runs before its task."""
+    return ensure_config()["configurable"].get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
 
 
 def running_saver() -> Any:

@@ -60,9 +60,7 @@ def inbox_with(rows: int, server: str | None) -> Iterator[Inbox]:
             url = stack.enter_context(new_database(server))
             saver: Any = stack.enter_context(PostgresSaver.from_conn_string(url))
         else:
-            file = (
-                f"{stack.enter_context(TemporaryDirectory(ignore_cleanup_errors=True))}/threads.db"
-            )
+            file = f"{stack.enter_context(TemporaryDirectory())}/threads.db"
             url = f"sqlite:///{file}"
             saver = stack.enter_context(SqliteSaver.from_conn_string(file))
         saver.setup()

@@ -71,7 +71,7 @@ def main(saver):
 
 if __name__ == "__main__":
     with (
-        TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # Windows keeps an open file
+        TemporaryDirectory() as folder,
         SqliteSaver.from_conn_string(f"{folder}/threads.db") as saver,
     ):
         main(saver)

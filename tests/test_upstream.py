@@ -323,6 +323,12 @@ class TestTasks:
         resume(graph, {second.id: "b"})
         assert answers == [(["a"], []), (["a"], ["b"])]
 
+    def test_an_answer_to_the_first_question_sent_again_answers_the_second(self):
+        graph = agent(tools=[paying(lambda: interrupt("first") + interrupt("second"))])
+        (first,) = run(graph)["__interrupt__"]
+        resume(graph, {first.id: "a"})
+        assert result_of(resume(graph, {first.id: "a"})).text == "aa"
+
     def test_pause_keeps_our_id_and_stores_no_answer(self):
         seen, question = [], Interrupt("?", "ours")
 
@@ -527,6 +533,18 @@ class TestChannels:
         graph.channels["key"] = Doubling(channel.typ, "key")
         assert run(graph, {}) == {"key": [1, 1]}
 
+    @pytest.mark.parametrize(("mark", "is_output"), [(up.OUTPUT_ONLY, True), (up.PRIVATE, False)])
+    def test_a_marked_key_is_no_input_and_takes_parallel_writes(self, mark, is_output):
+        class State(AgentState):
+            key: Annotated[int, mark, up.latest]
+
+        @wrap_tool_call(state_schema=State)
+        def write(request, handler):
+            assert not request.state.get("key")
+            return Command(update={"messages": [handler(request)], "key": 1})
+
+        assert ("key" in run(agent(write, calls=2), HELLO | {"key": 7})) is is_output
+
     def test_an_untracked_key_shows_in_the_channels_and_is_not_stored(self):
         run(graph := self.graph(Annotated[list, UntrackedValue]), {})
         assert "key" in graph.channels.keys() - latest(graph).checkpoint["channel_values"].keys()
@@ -709,6 +727,13 @@ class TestWording:
         *others, last = run(agent(limit))["messages"]
         assert up.reports_a_call_limit(last)
         assert not any(map(up.reports_a_call_limit, others))
+
+    def test_a_note_names_its_source_and_a_users_message_has_none(self):
+        said = run(agent())["messages"][0]
+        assert [up.source_of(each) for each in (up.note_from("us", "好", "1"), said)] == [
+            "us",
+            None,
+        ]
 
     def test_the_mark_of_a_summary(self):
         model = FakeListChatModel(responses=["摘要"])

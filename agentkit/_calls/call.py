@@ -262,7 +262,15 @@ class Call:
 
     def ask(self, question: Question) -> Steps[Any]:
         """Put the question on record, and then pause."""
-        yield blocking(self.change, lambda record: record.ask(deepcopy(question)))
+        used, _ = upstream.replayed_answers()
+
+        def ask(record: CallRecord) -> None:
+            # LangGraph stores those answers now. Sent again, one would answer the next question.
+            for earlier in record.questions if used else ():
+                earlier.interrupt_id = None
+            record.ask(deepcopy(question))
+
+        yield blocking(self.change, ask)
         yield from self.pause_at(question)
 
     def pause_at(self, question: Question) -> Steps[NoReturn]:

@@ -233,7 +233,7 @@ class Inbox:
             context = yield from self._context_of(record.user)
             thread.store.records[record.key] = record
             view = yield from thread.view(with_records=False)
-            yield from self._refuse_if_left(view, record)
+            yield from self._refuse_if_left(view, record, answer.id)
             today = DeployedRule(listed.question, view, context)
 
         def vote(review: Question) -> None:
@@ -255,8 +255,9 @@ class Inbox:
             listed = Listed(record, record.question(listed.question.id) or listed.question)
         return listed
 
-    def _refuse_if_left(self, view: ThreadView, record: CallRecord) -> Steps[None]:
+    def _refuse_if_left(self, view: ThreadView, record: CallRecord, name: str) -> Steps[None]:
         if view.is_older_than(record):
+            yield from self._find_open("review", name)  # or its thread has just been deleted
             raise errors.InvalidAnswerError(
                 f"The call to {record.name!r} is not in its thread, whose checkpoints are older "
                 "than the ledger, as after a restore. Restore the newer ones, or reject the call."

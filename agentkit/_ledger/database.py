@@ -48,10 +48,9 @@ class Database:
         self.engine = sqlalchemy.create_engine(
             f"{dialect}://",
             creator=connect,
-            poolclass=sqlalchemy.QueuePool,
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,  # rows hold users' data, which no error may quote
-            **pool,
+            **{"poolclass": sqlalchemy.QueuePool, **pool},
         )
         self.label = label
         self.upgraded_agents: set[str] = set()
@@ -164,14 +163,14 @@ class Database:
 @cache
 def _compiled(statement: str, is_gone: str) -> sqlalchemy.TextClause:
     clause = sqlalchemy.text(statement.replace("is_gone", is_gone))
-    keys: Any = sqlalchemy.bindparam("keys", expanding=True)
+    keys: Any = sqlalchemy.bindparam("keys", type_=sqlalchemy.Text, expanding=True)
     return clause.bindparams(keys) if ":keys" in statement else clause
 
 
 class Sqlite(Database):
     """For one machine. A worker lives while the operating system keeps its file locked."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, **pool: Any) -> None:
         self._folder = folder = path.with_name(f"{path.name}.locks")
 
         def is_gone(worker: int | None) -> bool:
@@ -185,7 +184,7 @@ class Sqlite(Database):
             connection.create_function("is_gone", 1, is_gone)
             return connection
 
-        super().__init__("sqlite", f"sqlite:///{path}", connect)
+        super().__init__("sqlite", f"sqlite:///{path}", connect, **pool)
 
     def alive_as(self, worker: int) -> AbstractContextManager[object]:
         return _locked(self._folder / str(worker))

@@ -58,7 +58,8 @@ def database_beside(saver: Any) -> Database:
         # This opens its connection, and raises if an async one is used from its own loop.
         saver.get_tuple({"configurable": {"thread_id": "agentkit", "checkpoint_ns": ""}})
         _, (file,) = _ask(saver, _SQLITE_FILE)
-        return Sqlite(Path(file).resolve()) if file else Memory()
+        # Nobody closes this ledger, and Windows cannot delete a file that is open.
+        return Sqlite(Path(file).resolve(), poolclass=sqlalchemy.NullPool) if file else Memory()
     options = _options_of(saver)
     with _guard:
         name = repr(sorted(options.items()))

@@ -160,8 +160,10 @@ class Question:
         return self.status == "open"
 
     @property
-    def has_answer(self) -> bool:
-        return bool(self.votes) or self.status == "answered"
+    def is_for_langgraph(self) -> bool:
+        """Whether it has an answer that LangGraph must be given, to hand to `interrupt()`."""
+        has_answer = self.votes or self.status == "answered"
+        return bool(has_answer and self.is_positional and self.interrupt_id and not self.asker)
 
     @property
     def is_overdue(self) -> bool:

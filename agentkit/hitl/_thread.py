@@ -348,8 +348,8 @@ class Thread:
         )
         # Our own questions find their answers in the ledger. LangGraph hands out the others'.
         records = [pause.record for pause in view.answered if pause.id in deliver]
-        theirs = (q for each in records for q in each.questions if q.is_positional and not q.asker)
-        answers = {each.interrupt_id: each.as_replayed() for each in theirs if each.has_answer}
+        theirs = (q for each in records for q in each.questions if q.is_for_langgraph)
+        answers = {question.interrupt_id: question.as_replayed() for question in theirs}
         options = {
             "config": self._config(closing, **{RUN_KEY: run}),
             "context": self.context,

@@ -33,6 +33,12 @@ STAFF = {"li": ["staff"]}.get
 AS_SAVERS_NEED = {"autocommit": True, "row_factory": dict_row}
 
 
+def test_it_leaves_no_sqlite_file_open(tmp_path):
+    with SqliteSaver.from_conn_string(str(tmp_path / "t.db")) as saver:
+        Conversation(build(["好。"], checkpointer=saver), "t").send("你好")
+    assert not (tmp_path / "t.db-wal").exists()  # the last connection to close removes it
+
+
 class OtherSaver(BaseCheckpointSaver):
     """As the Redis and MongoDB checkpointers are, it is none of those that agentkit knows."""
 
@@ -160,6 +166,15 @@ def test_beside_another_checkpointer_an_approved_call_needs_the_line(mode, calle
     with closing(Ledger(f"sqlite:///{tmp_path / 'l.db'}")) as ledger:
         assert (deploy(ledger=ledger).resume(second.approve()).text, paid) == ("好。", [2])
     assert query(f"sqlite:///{tmp_path / 'l.db'}", "SELECT name FROM agentkit_calls") != []
+
+
+def test_beside_another_checkpointer_nothing_goes_to_staff():
+    approval = ApprovalMiddleware({"pay": {"reviewers": ["staff"]}})
+    (pay, paid), script = payments(), [tool_call("pay", amount=5)]
+    agent = build(script, approval, tools=[pay], checkpointer=OtherSaver())
+    with pytest.raises(AgentConfigError, match="needs a ledger"):
+        Conversation(agent, uuid4().hex, user="zhang").send("付款")
+    assert paid == []
 
 
 @pytest.mark.parametrize("caller", [Chat, Plain])

@@ -238,11 +238,32 @@ def test_an_approval_that_cannot_run_as_shown_leaves_its_question_open(
 
 @pytest.mark.parametrize(("silent", "tools"), [(False, None), (True, None), (False, [get_weather])])
 def test_with_no_middleware_left_an_edit_never_runs_as_the_original(mode, silent, tools):
-    shop = Shop(mode, silent=silent)
+    shop = Shop(mode, silent=silent, factory=STOCK)
     call, chat = shop.ask(ApprovalMiddleware("pay")), shop.deploy(tools=tools)
     with pytest.raises(InvalidAnswerError, match="cannot run as decided"):
         chat.resume(call.edit({"amount": 3}))
     assert (chat.resume(call.reject()).text, shop.paid) == ("好。", [])
+
+
+@pytest.mark.parametrize("silent", [False, True])
+def test_our_create_agent_carries_out_an_edit_with_no_middleware_left(mode, silent):
+    shop = Shop(mode, silent=silent)
+    call = shop.ask(ApprovalMiddleware("pay"))
+    shop.deploy().resume(call.edit({"amount": 3}))
+    assert shop.paid == [3]
+
+
+def test_an_answer_at_langchains_layer_is_not_given_to_a_later_one_too(mode):
+    class Later(HumanInTheLoopMiddleware): ...
+
+    shop, later = Shop(mode), Later({"pay": True}, interrupt_mode="per_call")
+    stack = langchains(), ApprovalMiddleware("pay"), later
+    call, chat = shop.ask(*stack), shop.deploy(*stack)
+    for _ in range(2):
+        (call,) = chat.resume(call.approve()).pending
+    assert shop.paid == []
+    chat.resume(call.approve())
+    assert shop.paid == [5]
 
 
 @pytest.mark.parametrize(

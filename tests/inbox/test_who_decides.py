@@ -217,14 +217,12 @@ def fails(request):
     ("rule", "options", "why"),
     [
         ({}, {"user": None}, "pass user="),
-        ({}, {"ledger": None}, "needs a ledger"),
         ({"reviewers": fails}, {}, "raised KeyError"),
         ({"reviewers": lambda request: []}, {}, "list of 1 to"),
         ({"reviewers": lambda request: "staff"}, {}, "list of 1 to"),
         ({"detach": True, "inside": "workflow"}, {}, "take `detach` off"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*outlives this process")
 def test_it_fails_closed(shop, rule, options, why):
     chat = shop.deploy(**rule).chat_on(shop.thread_id, **options)
     with pytest.raises(AgentConfigError, match=why):
