@@ -17,7 +17,7 @@ from agentkit._errors import (
 from agentkit._inbox.inbox import Inbox
 from agentkit._ledger import Ledger
 from agentkit._model_calls import refuse_model_call
-from agentkit._placement import Placement
+from agentkit._options import Placement
 from agentkit.hitl._conversation import Conversation
 
 __all__ = [

@@ -96,14 +96,8 @@ def create_agent(
     return cast("CompiledStateGraph[Any, Any, Any, Any]", agent)
 
 
-class CallGuard(WrapsToolCalls):
+class CallGuard(WrapsModelCalls, WrapsToolCalls):
     """Holds a call to its record after a deploy has removed the layer that asked about it."""
-
-
-class _CallGuardBehindHooks(WrapsModelCalls, CallGuard):
-    """`after_model` hooks put steps between a reply and its calls, which hides an old reply."""
-
-    name = "CallGuard"
 
 
 def _guards_for(middleware: Sequence[Any], tools: _Tools) -> list[CallGuard]:
@@ -115,5 +109,4 @@ def _guards_for(middleware: Sequence[Any], tools: _Tools) -> list[CallGuard]:
     is_a_guard = isinstance(first, AuditMiddleware | ApprovalMiddleware | ClientToolMiddleware)
     if first and is_a_guard and inherits_hook(first, WrapsToolCalls, "wrap_tool_call"):
         return []
-    has_later_steps = any(has_hook(each, "after_model") for each in middleware)
-    return [_CallGuardBehindHooks() if has_later_steps else CallGuard()]
+    return [CallGuard()]

@@ -12,8 +12,7 @@ from langgraph.runtime import Runtime
 
 from agentkit._checks._run_time import NODE_HOOKS, WRAP_HOOKS
 from agentkit._errors import AgentConfigError, HookMistakeError
-from agentkit._options import accepts, checked_name, require
-from agentkit._placement import Placements, read_placements
+from agentkit._options import Placements, accepts, checked_name, read_placements, require
 from agentkit._steps import Steps, arun, blocking, relay, run
 from agentkit._upstream import declared_jumps
 

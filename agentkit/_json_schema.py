@@ -18,6 +18,8 @@ from agentkit._text import shorten
 # True in the schema of a tool that runs in a page. What we cannot judge is then left to the page.
 IN_PAGE = "x-agentkit-in-page"
 
+Found = list[tuple[str, FieldError]]
+
 _SCHEMA_SECONDS, _VALUE_SECONDS, _MATCH_SECONDS = 0.5, 1.0, 0.25
 _MAX_PROBLEMS = 5
 _MAX_LISTED = 2_000_000
@@ -35,11 +37,9 @@ def mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = True)
     return [text for text, _ in field_mismatches(schema, value, quote_values=quote_values)]
 
 
-def field_mismatches(
-    schema: dict[str, Any], value: Any, *, quote_values: bool = False
-) -> list[tuple[str, FieldError]]:
+def field_mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = False) -> Found:
     """The same, each also by its field. A schema that cannot be applied passes nothing."""
-    found: list[tuple[str, FieldError]] = []
+    found: Found = []
     try:
         for error in islice(_Check(schema, _VALUE_SECONDS).errors(schema, value), _MAX_PROBLEMS):
             field = _by_field(error)

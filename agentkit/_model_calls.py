@@ -6,12 +6,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from langchain.agents import middleware as built_ins
-from langchain.agents.middleware import (
-    AgentMiddleware,
-    ModelCallResult,
-    ModelRequest,
-    ModelResponse,
-)
+from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.tools import BaseTool
@@ -52,7 +47,7 @@ def with_state(response: ModelResponse[Any], update: dict[str, Any]) -> ModelCal
     return built_ins.ExtendedModelResponse(response, Command(update=update) if update else None)
 
 
-class WrapsModelCalls(AgentMiddleware[Any, Any, Any]):
+class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
     """Serves `wrap_model_call` and its async twin from `_around_model`."""
 
     _notes_new_replies = True

@@ -104,16 +104,14 @@ def pass_on(request: object) -> Steps[Any]:
 def users_function(function: Callable[..., Any], *args: Any) -> Wait:
     """A call of a function that may be sync or async, for a caller that may be either."""
 
-    async def awaited(result: Awaitable[Any]) -> Any:
-        return await result
-
     def wait() -> Any:
         if not inspect.isawaitable(result := function(*args)):
             return result
+        coroutine = asyncio.wait_for(result, timeout=None)  # as not every awaitable is one
         if loop := users_loop.get():
-            return asyncio.run_coroutine_threadsafe(awaited(result), loop).result()
+            return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
         with ThreadPoolExecutor(1) as pool:  # a notebook already runs a loop on this thread
-            return pool.submit(asyncio.run, awaited(result)).result()
+            return pool.submit(asyncio.run, coroutine).result()
 
     async def awaitable() -> Any:
         result = await on_a_thread(partial(function, *args))

@@ -4,12 +4,8 @@ import html
 import io
 import shutil
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from agentkit._text import printable
-
-if TYPE_CHECKING:
-    import rich.table
 
 
 class Table:
@@ -19,7 +15,7 @@ class Table:
         self._columns = columns
         self._rows = [[printable(cell) for cell in row] for row in rows]
 
-    def __rich__(self) -> "rich.table.Table":
+    def __rich__(self) -> object:
         from rich import box, table, text
 
         columns = (table.Column(name, overflow="fold") for name in self._columns)

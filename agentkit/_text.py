@@ -58,12 +58,9 @@ def printable(text: str) -> str:
 
 
 MAX_ANSWER_BYTES = 1024 * 1024
-_MAX_ANSWER_DEPTH = 100
 
 
-def checked_json(
-    value: object, *, max_bytes: int = MAX_ANSWER_BYTES, max_depth: int = _MAX_ANSWER_DEPTH
-) -> str:
+def checked_json(value: object, *, max_bytes: int = MAX_ANSWER_BYTES, max_depth: int = 100) -> str:
     """Text as it is, other values as JSON; or a `ValueError` that reads on from their name."""
     too_large = f"is larger than the limit of {max_bytes:,} bytes"
     level: list[Any] = [value]

@@ -393,6 +393,8 @@ def may_stop_tasks(handler: type) -> None:
 Writes: TypeAlias = Sequence[tuple[str, Any]]
 
 _NO_TASK = "00000000-0000-0000-0000-000000000000"
+# For a read that only tries the checkpointer out.
+NO_THREAD: Any = {"configurable": {"thread_id": "agentkit", "checkpoint_ns": ""}}
 _STORAGE = {"InMemorySaver": "memory", "SqliteSaver": "sqlite", "BasePostgresSaver": "postgres"}
 
 

@@ -21,14 +21,7 @@ from .._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, take_stored_dec
 from .._errors import AgentConfigError, HookMistakeError, logger
 from .._json_schema import object_of
 from .._ledger import Ledger, checked_ledger, sql
-from .._ledger.record import (
-    DECISION_KEY,
-    CallRecord,
-    Question,
-    delivery_id,
-    empty_seats,
-    move_clock,
-)
+from .._ledger.record import DECISION_KEY, CallRecord, Question, empty_seats, move_clock
 from .._messages import ToolResult, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls
 from .._options import is_plain_function
@@ -207,7 +200,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         judged = _with_args(request, arguments.for_rules())
         if not _applies(rule, judged):
             return None
-        question = self._question(rule, call, request, arguments)
+        question = self._question(rule, request, arguments)
         if not earlier and _take_older_answer(call, question):
             return None
         if call.has_result or call.record.attempt or (call.is_over and call.started_earlier):
@@ -233,16 +226,14 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         yield from call.ask(question)
         return None
 
-    def _question(
-        self, rule: ApprovalRule, call: Call, request: ToolCallRequest, arguments: Arguments
-    ) -> Question:
+    def _question(self, rule: ApprovalRule, request: ToolCallRequest, read: Arguments) -> Question:
         """It holds all that the answer depends on, as that stands today."""
-        name, args, parameters = request.tool_call["name"], arguments.shown, _parameters_of(request)
+        name, args, parameters = request.tool_call["name"], read.shown, _parameters_of(request)
         description = rule.get("description", upstream.default_description(name, args))
         if callable(description):
-            shown = {**request.tool_call, "args": arguments.for_rules()}
+            shown = {**request.tool_call, "args": read.for_rules()}
             description = description(shown, request.state, get_runtime())
-        period = rule.get("expires_after")
+        call, period = Gate.of(request).call, rule.get("expires_after")
         allowed = [each for each in DECISIONS if each in rule.get("allowed_decisions", DECISIONS)]
         asked = {
             "type": "tool_approval",
@@ -250,7 +241,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             "name": name,
             "args": args,
             # With the tool still to be put in by a wrapper further in, nothing is validated yet.
-            **({"given_args": arguments.given} if parameters.tool else {}),
+            **({"given_args": read.given} if parameters.tool else {}),
             "description": description,
             "allowed_decisions": allowed,
             "task_id": call.task.task_id,
@@ -375,7 +366,7 @@ def _detach(question: Question, call: Call, run: Run) -> CallRecord:
             for args, given in [*review.earlier_args, [review.args, review.given_args]]
         )
 
-    asked, question.delivery_id = question.asked, delivery_id(question.id)
+    asked = question.detach().asked
     with run.joining:
         if same := run.store.matching(is_the_same_call):
             return same[0]

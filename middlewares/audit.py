@@ -33,8 +33,7 @@ from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, LimitExceededError, logger
 from .._messages import ToolResult, latest_calls, message_in, with_call_ids, with_update
 from .._model_calls import ModelSteps, WrapsModelCalls, refusal_in, watching, with_state
-from .._options import is_count, is_plain_function, read_names, require
-from .._placement import Placement, Placements
+from .._options import Placement, Placements, is_count, is_plain_function, read_names, require
 from .._steps import Steps, Wait, arun, either, run
 from .._table import Table
 from .._text import describe, plain, shorten, to_json
@@ -130,10 +129,8 @@ def _json_in(text: str) -> Iterator[Any]:
                 yield value
 
 
-def tool_details(
-    call: ToolCall, outcome: dict[str, Any], ending: ToolMessage | Exception | None, mask: Mask
-) -> dict[str, Any]:
-    """The fields of a tool entry, from a `Call.outcome()` and how the call ended."""
+def tool_details(call: ToolCall, outcome: dict[str, Any], ending: Any, mask: Mask) -> Entry:
+    """A tool entry's fields, from a `Call.outcome()` and the message or error that ended it."""
     if isinstance(ending, ToolMessage):
         failed = ending.status == "error"
         text = ending.content if isinstance(ending.content, str) else to_json(ending.content)
@@ -472,11 +469,9 @@ REFUSES_MODEL_CALLS = Placement(
 )
 
 
-def entries_outside_a_run(
-    layer: AuditMiddleware | None, call: Call, result: ToolMessage, state: Mapping[str, Any]
-) -> Steps[list[Entry]]:
-    """For a result that is written straight to state. `layer` is the one with options, if any."""
-    layer = layer or AuditMiddleware()
+def entries_outside_a_run(layers: Any, call: Call, result: Any, state: Any) -> Steps[list[Entry]]:
+    """For a result that is written straight to state. An audit among `layers` gives its options."""
+    layer = next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
     update = {"audit": [layer._entry(call, Stopwatch(thread_id=call.record.thread_id), result)]}
     yield from layer._record(update, state)
     return update["audit"]

@@ -16,9 +16,7 @@ from .._upstream import OUTPUT_ONLY, latest
 
 # LangChain applies the updates of nested wrappers inside out. To keep the order of entry, the
 # outermost tracer of a task collects the visits of the inner ones and writes them all.
-_collecting: ContextVar[tuple[object, list[dict[str, Any]]] | None] = ContextVar(
-    "agentkit_hook_visits", default=None
-)
+_collecting: ContextVar[tuple[object, list[Any]] | None] = ContextVar("visits", default=None)
 
 
 class HookTraceState(AgentState[Any]):

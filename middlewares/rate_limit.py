@@ -13,12 +13,12 @@ from langchain.agents.middleware import ModelRequest, ToolCallRequest
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
+from .. import _options as options
 from .._calls.gate import WrapsToolCalls, current_call
 from .._errors import AgentConfigError, AgentKitError, missing_extra
 from .._messages import ToolResult
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call
-from .._options import caller_id, read_tool_names, require, require_function, seconds
-from .._placement import Placement, Placements
+from .._options import Placement, Placements, read_tool_names, require, seconds
 from .._steps import Steps, blocking, either, pass_on
 from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
 
@@ -66,7 +66,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         is_list = isinstance(calls, list | tuple)
         require(is_list or calls in ("model", "tools"), option, "'model', 'tools' or a list")
         if key is not None:
-            require_function(key, "RateLimitMiddleware's key", "context")
+            options.require_function(key, "RateLimitMiddleware's key", "context")
         self._tool_names = read_tool_names(calls, option) if is_list else frozenset()
         self._counts_model = calls == "model"
         self._key, self._max_wait = key, seconds(max_wait, "RateLimitMiddleware's max_wait")
@@ -124,7 +124,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def _take_turn(self, task: str, context: Any) -> float:
         """Count a call and return 0, or else the seconds until there may be room for it."""
-        caller = caller_id(self._key, context, f"{self.name}'s key") if self._key else ""
+        caller = options.caller_id(self._key, context, f"{self.name}'s key") if self._key else ""
         count = (self._limit, "agentkit", f"{self.name}/{caller}")
         if self._storage.get(task):
             self._storage.clear(task)

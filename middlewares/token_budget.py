@@ -14,8 +14,7 @@ from .. import _marks as marks
 from .._errors import LimitExceededError
 from .._messages import users_messages
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
-from .._options import is_count, require
-from .._placement import Placement, Placements
+from .._options import Placement, Placements, is_count, require
 from .._text import to_json
 from .._upstream import OUTPUT_ONLY, PRIVATE, latest
 from .audit import REFUSES_MODEL_CALLS

@@ -14,8 +14,7 @@ from .. import _marks as marks
 from .. import _model_calls as model_calls
 from .._messages import error_message, media_in, pair_calls, signed_status, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
-from .._options import is_count, require
-from .._placement import Placement, Placements
+from .._options import Placement, Placements, is_count, require
 from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
 from .._steps import Steps
 from .._text import json_or, shorten

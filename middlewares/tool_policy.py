@@ -10,8 +10,7 @@ from .._calls.gate import WrapsToolCalls, current_call
 from .._errors import logger
 from .._messages import ToolResult
 from .._model_calls import WrapsModelCalls, offering_only, permitted
-from .._options import require_function
-from .._placement import Placement, Placements
+from .._options import Placement, Placements, require_function
 from .._steps import Steps, blocking
 from .._upstream import unknown_tool_error
 from .approval import ApprovalMiddleware

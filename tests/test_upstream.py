@@ -474,7 +474,7 @@ class TestCheckpoints:
         with SqliteSaver.from_conn_string(":memory:") as on_sqlite:
             savers = {"memory": InMemorySaver(), "sqlite": on_sqlite}
             for storage, saver in savers.items():
-                assert up.storage_of(saver) == storage
+                assert (up.storage_of(saver), saver.get_tuple(up.NO_THREAD)) == (storage, None)
                 assert up.identity_of(copy(saver)) is up.identity_of(saver) is not saver
         assert up.storage_of(PostgresSaver(None)) == "postgres"
 

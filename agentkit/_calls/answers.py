@@ -1,16 +1,12 @@
 """Check an answer against its question, and enter it there, for users and staff alike."""
 
 import json
-from collections import Counter
-from collections.abc import Collection
-from typing import Any, Protocol
-from uuid import uuid4
+from typing import Any
 
-from agentkit import _errors as errors
-from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
-from agentkit._errors import HookMistakeError, InvalidAnswerError, NotAllowedError, StaleAnswerError
+from agentkit._calls.arguments import Arguments, Parameters
+from agentkit._errors import AgentConfigError, InvalidAnswerError
 from agentkit._json_schema import mismatches
-from agentkit._ledger.record import DECISION_KEY, Question, empty_seats, person
+from agentkit._ledger.record import DECISION_KEY, Question
 from agentkit._ledger.store import ThreadStore
 from agentkit._text import checked_json
 from agentkit._upstream import arguments_schema_in
@@ -42,12 +38,12 @@ def require_its_ledger(question: Question, store: ThreadStore) -> None:
     """Only the ledger that a call was asked in can tell whether it has already run."""
     culprit, database = f"The call to {question.asked['name']!r} did not run", store.database
     if database.is_stand_in:
-        raise errors.AgentConfigError(
+        raise AgentConfigError(
             f"{culprit}: no ledger can be found beside {type(store.saver).__name__}, so it "
             'could run twice. Add ledger=Ledger("sqlite:///ledger.db") to ApprovalMiddleware.'
         )
     if question.asked.get("ledger") not in (None, store.ledger_id()):
-        raise errors.AgentConfigError(
+        raise AgentConfigError(
             f"{culprit}: it was asked under another ledger than the one at {database.label}. Give "
             "that one to ApprovalMiddleware as ledger=. If it is lost, reject or cancel the call."
         )
@@ -130,71 +126,3 @@ def arguments_schema(question: Question) -> dict[str, Any] | None:
             case {"properties": {"edited_action": {"properties": {"args": dict(args)}}}}:
                 return {**args, **{key: schema[key] for key in schema.keys() & {"$defs"}}}
     return arguments_schema_in(schema)
-
-
-# Staff answer by seats.
-
-
-class Deployed(Protocol):
-    """What the agent that is deployed today makes of a call."""
-
-    def check(self, question: Question) -> Arguments | None:
-        """The values that would run, if its tool can be seen. Raises `InvalidArguments`."""
-
-    def seats(self, question: Question, *, if_asked: bool = False) -> list[str]: ...
-
-
-def can_approve(review: Question, user: str | None, by: str, roles: Collection[str]) -> bool:
-    if person(by) == person(user) or _has_approved(review, by):
-        return False
-    with_them = [*review.approvals, {"roles": roles}]
-    return len(empty_seats(review.seats, with_them)) < len(review.waiting_for)
-
-
-def check_right(question: Question, user: str | None, by: str, roles: Collection[str]) -> None:
-    name, is_its_user = question.asked["name"], person(by) == person(user)
-    if not question.seats:  # the unknown outcome of a call that no staff reviewed
-        if not roles and not is_its_user:
-            raise NotAllowedError(f"{by!r} holds no role, so cannot say what came of {name!r}.")
-    elif is_its_user:
-        raise NotAllowedError(f"{by!r} asked for this call to {name!r}, so cannot decide it.")
-    elif not any(role in roles for role in question.seats):
-        wanted = " or ".join(map(repr, dict.fromkeys(question.seats)))
-        raise NotAllowedError(f"Deciding {name!r} takes the role {wanted}; {by!r} lacks it.")
-
-
-def fill_a_seat(review: Question, answer: Any, roles: Collection[str], today: Deployed) -> None:
-    """With an approval or an edit. The last one closes the review."""
-    by, is_edit = answer["by"], answer["type"] == "edit"
-    if not is_edit and _has_approved(review, by):
-        raise StaleAnswerError(f"{by!r} has approved this call already. Another person must.")
-    if not is_edit and not can_approve(review, None, by, roles):
-        raise NotAllowedError(f"No seat is left for {by!r}. It waits for {review.waiting_for}.")
-    # An edit may shed a seat only under the rule that asked for it, and not under a looser one.
-    kept = Counter(review.seats if is_edit and _has_loosened(review, today) else ())
-    review.vote(answer, roles=sorted(roles))
-    today.check(review)
-    if is_edit:
-        review.revision, review.votes[-1]["says"] = uuid4().hex, {"args": review.args}
-        seats = today.seats(review)
-        review.seats = [*seats, *(kept - Counter(seats)).elements()] or review.seats
-    if not review.waiting_for:
-        # The rule that it was asked under is met. Today's may ask for more.
-        if empty_seats(seats := today.seats(review, if_asked=True), review.approvals):
-            review.seats = seats
-            review.announce("opened")
-        else:
-            review.close("approved")
-    elif is_edit:
-        review.announce("opened")
-
-
-def _has_loosened(review: Question, today: Deployed) -> bool:
-    try:
-        return not Counter(review.seats) <= Counter(today.seats(review))
-    except (InvalidArguments, HookMistakeError):  # which the edit may be there to mend
-        return True
-
-
-def _has_approved(review: Question, by: str) -> bool:
-    return any(person(by) == person(vote["by"]) for vote in review.approvals)

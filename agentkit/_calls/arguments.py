@@ -57,10 +57,9 @@ class Parameters:
         if isinstance(schema, type) and (is_declared or not VARIADIC & get_fields(schema).keys()):
             self._model = _taking_anything_for(schema, frozenset(self._hidden))
 
-    def steps(self, reading: Callable[[], Arguments]) -> Steps[Arguments]:
+    def steps(self, reading: Callable[[], Arguments]) -> Steps[Any]:
         """Do a reading off the event loop if it may be slow, as a page's JSON Schema can be."""
-        arguments: Arguments = (yield blocking(reading)) if self._json_schema else reading()
-        return arguments
+        return (yield blocking(reading)) if self._json_schema else reading()
 
     def json_schema(self) -> dict[str, Any]:
         shown: Any = self.tool.tool_call_schema if self.tool and self._model else None

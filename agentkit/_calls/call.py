@@ -172,6 +172,7 @@ class Call:
         self.task, self.origin, self.proposed, self.run = task, origin, origin.call, run
         self.store: ThreadStore | None = store
         """With no checkpointer there is none, and the record lasts as long as the task."""
+        self.turn, self.closing = (run.turn, run.closing) if run else (origin.turn, False)
         self.channels: Mapping[str, Any] = {}
         """Those of its agent, which show what middleware that has."""
         self.model_node: str | None = None
@@ -315,13 +316,12 @@ class Call:
         last = next((each for each in reversed(later) if each.edit is not None), approval)
         return self.arguments_for(last, parameters)
 
-    def arguments_for(self, decision: Question, parameters: Parameters) -> Steps[Arguments]:
+    def arguments_for(self, decision: Question, parameters: Parameters) -> Steps[Any]:
         def read() -> Arguments:
             arguments, attempt = decided_arguments(decision, parameters), self.record.attempt
             if attempt and decision.edited and decision == self.approval:
-                return parameters.restore(
-                    arguments.given, attempt["args"]
-                )  # with the same defaults
+                # With the same defaults as that attempt had.
+                return parameters.restore(arguments.given, attempt["args"])
             return arguments
 
         try:
@@ -330,14 +330,6 @@ class Call:
             return (yield from self.reopen(str(error), error.fields))
 
     # What the record says
-
-    @property
-    def turn(self) -> str | None:
-        return self.run.turn if self.run else self.origin.turn
-
-    @property
-    def closing(self) -> bool:
-        return self.run is not None and self.run.closing
 
     @property
     def delivers(self) -> Question | None:

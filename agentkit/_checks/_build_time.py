@@ -20,8 +20,7 @@ from agentkit import middlewares as pack
 from agentkit._checks._run_time import WRAP_HOOKS, checked, explain_parallel_writes, is_packs_hook
 from agentkit._compact_state import Deltas
 from agentkit._errors import AgentConfigError
-from agentkit._options import accepts
-from agentkit._placement import Placement, read_placements
+from agentkit._options import Placement, accepts, read_placements
 from agentkit._text import describe
 from agentkit._upstream import Graph, Middleware
 from agentkit.middlewares.audit import append_entries
@@ -160,9 +159,8 @@ def _check_tool_rules(middleware: Stack, agent: Graph) -> None:
     known = upstream.backend_tools(agent).keys()
     has_client_tools = any(isinstance(each, pack.ClientToolMiddleware) for each in middleware)
     # A tool that arrives at run time needs one wrapper to offer it and one to run it.
-    more_may_arrive = has_client_tools or all(
-        any(_may_bring_tools(each, hook) for each in middleware) for hook in WRAP_HOOKS
-    )
+    may_bring = (any(_may_bring_tools(each, hook) for each in middleware) for hook in WRAP_HOOKS)
+    more_may_arrive = has_client_tools or all(may_bring)
     for each in middleware:
         named = _tools_named_by(each)
         for name in (name for name in named if name not in known):

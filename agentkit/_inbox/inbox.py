@@ -2,27 +2,27 @@
 
 import asyncio
 import unicodedata
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
 from agentkit import _errors as errors
-from agentkit._calls.answers import can_approve, check_right, fill_a_seat, read_answer
+from agentkit._calls.answers import read_answer
 from agentkit._calls.arguments import InvalidArguments
-from agentkit._errors import logger
+from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
 from agentkit._inbox.notifying import send_notifications
-from agentkit._inbox.reviews import Listed, Page, Reviews
+from agentkit._inbox.reviews import Listed, Page, Reviews, can_approve, check_right, fill_a_seat
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import accepts, is_count, require
 from agentkit._steps import Steps, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
-from agentkit._upstream import Graph, storage_of
+from agentkit._upstream import NO_THREAD, Graph, storage_of
 from agentkit.hitl._conversation import ledger_of
 from agentkit.hitl._running import acall, call
-from agentkit.hitl._thread import Thread, thread_config
+from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, ThreadView
 
@@ -198,7 +198,7 @@ class Inbox:
     # Each of those, written once as steps
 
     def _pending(self, by: str | None, page: Page) -> Steps[list[Review]]:
-        roles = () if by is None else (yield from self._roles_of(by))
+        roles = set() if by is None else (yield from self._roles_of(by))
 
         def is_wanted(listed: Listed) -> bool:
             can_sit = by is None or can_approve(listed.question, listed.record.user, by, roles)
@@ -222,9 +222,7 @@ class Inbox:
 
     def _vote(self, answer: Answer) -> Steps[Listed]:
         if not isinstance(answer, Answer) or answer.kind != "approval":
-            raise errors.InvalidAnswerError(
-                "decide() takes one answer, as in decide(call.approve(by='li'))."
-            )
+            raise InvalidAnswerError("decide() takes one answer, such as call.approve(by='li').")
         listed = yield from self._find_open("review", answer.id)
         record, thread = listed.record, self._thread(listed.record.thread_id)
         given = yield blocking(read_answer, listed.question, answer.value, thread.store)
@@ -246,7 +244,7 @@ class Inbox:
         try:
             listed = yield blocking(self._reviews.change, listed, vote)
         except InvalidArguments as problem:
-            raise errors.InvalidAnswerError(
+            raise InvalidAnswerError(
                 f"Invalid answer for {record.name!r}: {problem}. Its review is still open.",
                 fields=problem.fields,
             ) from None
@@ -258,23 +256,21 @@ class Inbox:
     def _refuse_if_left(self, view: ThreadView, record: CallRecord, name: str) -> Steps[None]:
         if view.is_older_than(record):
             yield from self._find_open("review", name)  # or its thread has just been deleted
-            raise errors.InvalidAnswerError(
+            raise InvalidAnswerError(
                 f"The call to {record.name!r} is not in its thread, whose checkpoints are older "
                 "than the ledger, as after a restore. Restore the newer ones, or reject the call."
             )
         if view.has_left(record):
             yield from self._act_on(record, runs=False)  # which closes the review
-            raise errors.StaleAnswerError(
-                f"The thread has gone on from the call to {record.name!r}."
-            )
+            raise StaleAnswerError(f"The thread has gone on from the call to {record.name!r}.")
 
     def _resolve(self, id: str, happened: bool, by: str, result: Any) -> Steps[None]:
         if not isinstance(happened, bool):
-            raise errors.InvalidAnswerError("resolve() takes happened=True or happened=False.")
+            raise InvalidAnswerError("resolve() takes happened=True or happened=False.")
         try:
             text = None if result in (None, "") else checked_json(result)
         except ValueError as problem:
-            raise errors.InvalidAnswerError(f"The result {problem}.") from None
+            raise InvalidAnswerError(f"The result {problem}.") from None
         listed, roles = (yield from self._find_open("unknown", id)), (yield from self._roles_of(by))
         found = "did take effect" if happened else "did not take effect"
         message = f"Staff have checked: this call {found}." + (f"\n{text}" if text else "")
@@ -313,7 +309,7 @@ class Inbox:
     def _expire(self) -> None:
         """A review closes on time even if its thread is busy, or keeps failing."""
         for record in self._reviews.records(sql.OVERDUE):
-            with suppress(errors.StaleAnswerError):  # its thread has just been deleted
+            with suppress(StaleAnswerError):  # its thread has just been deleted
                 if record.for_staff:
                     self._reviews.change(Listed(record, record.for_staff), Question.expire)
 
@@ -321,8 +317,7 @@ class Inbox:
         """Or this caller's mistake would be logged as each thread's, and use up its tries."""
         saver: Any = self._agent.checkpointer
         try:
-            config = thread_config("agentkit", checkpoint_ns="")
-            yield either(saver.get_tuple, saver.aget_tuple, config)
+            yield either(saver.get_tuple, saver.aget_tuple, NO_THREAD)
         except (NotImplementedError, asyncio.InvalidStateError) as error:
             raise errors.AgentConfigError(
                 f"{type(saver).__name__} cannot be used from here. Call sweep() with a sync "
@@ -367,7 +362,7 @@ class Inbox:
             yield either(call, acall, thread, steps())
         except errors.ThreadBusyError:
             pass
-        except errors.InvalidAnswerError:
+        except InvalidAnswerError:
             raise
         except Exception:
             logger.exception("Thread %r failed after its decision.", record.thread_id)
@@ -419,11 +414,9 @@ class Inbox:
     def _thread(self, thread_id: str) -> Thread:
         return Thread(self._agent, thread_id, self._ledger, context=None, user=None)
 
-    def _roles_of(self, by: object) -> Steps[Collection[str]]:
+    def _roles_of(self, by: object) -> Steps[set[str]]:
         if not _is_a_name(by):
-            raise errors.NotAllowedError(
-                f"Name the reviewer in up to {MAX_NAME} characters, as in by='li'."
-            )
+            raise NotAllowedError(f"Name the reviewer in up to {MAX_NAME} characters: by='li'.")
         roles = yield users_function(self._roles, by)
         is_list = isinstance(roles, Iterable) and not isinstance(roles, str)
         held = list(roles) if is_list else [] if roles is None else [roles]
@@ -446,13 +439,13 @@ def _put_off(until: str | None, question: Question) -> None:
 
 def _still_open(question: Question | None, name: str) -> Question:
     if question is None or question.current_id != name:
-        raise errors.StaleAnswerError(
+        raise StaleAnswerError(
             f"Nothing is open under {shorten(repr(name), 80)}: it has been edited or deleted, "
             "or was never in this inbox. List what is open again."
         )
     if not question.is_open or question.is_overdue:
         tool, status = question.asked["name"], "expired" if question.is_open else question.status
-        raise errors.StaleAnswerError(f"The call to {tool!r} is no longer open: it was {status}.")
+        raise StaleAnswerError(f"The call to {tool!r} is no longer open: it was {status}.")
     return question
 
 

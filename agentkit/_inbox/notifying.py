@@ -1,6 +1,5 @@
 """Send what reviews have to announce: at least once, as each is struck off after it is sent."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -14,9 +13,7 @@ from agentkit._steps import Steps, blocking, users_function
 from agentkit.hitl._types import InboxEvent
 
 
-def send_notifications(
-    reviews: Reviews, notify: Callable[[InboxEvent], Any], remind_every: timedelta | None
-) -> Steps[None]:
+def send_notifications(reviews: Reviews, notify: Any, remind_every: timedelta | None) -> Steps[Any]:
     def is_due(question: Question) -> bool:
         return question.notify_at is not None and question.notify_at <= timestamp()
 

@@ -1,19 +1,22 @@
 """One agent's questions for staff, across threads. No lock is needed, so none waits for a run."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
+from uuid import uuid4
 
-from agentkit._errors import StaleAnswerError, logger
+from agentkit._calls.arguments import InvalidArguments
+from agentkit._errors import HookMistakeError, NotAllowedError, StaleAnswerError, logger
 from agentkit._ledger import Ledger, sql
-from agentkit._ledger.record import CallRecord, Question, person, timestamp
+from agentkit._ledger.record import CallRecord, Question, empty_seats, person, timestamp
 from agentkit._ledger.store import ThreadStore, database_of, load_record
 from agentkit._upstream import Graph, without_the_call
 from agentkit.hitl._types import Review, UnknownCall
-from agentkit.hitl._view import approval_of
+from agentkit.hitl._view import DeployedRule, approval_of
 
 _OF_A_VOTE = ("by", "decision", "time")
 Cursor = tuple[datetime, str]
@@ -138,3 +141,62 @@ class Reviews:
                 yield row, load_record(row, self._saver)
             except Exception:
                 logger.exception("A review on thread %r cannot be read.", row.thread_id)
+
+
+# Who may decide a review, and what one person's approval does to it.
+
+
+def can_approve(review: Question, user: str | None, by: str, roles: Collection[str]) -> bool:
+    if person(by) == person(user) or _has_approved(review, by):
+        return False
+    with_them = [*review.approvals, {"roles": roles}]
+    return len(empty_seats(review.seats, with_them)) < len(review.waiting_for)
+
+
+def check_right(question: Question, user: str | None, by: str, roles: Collection[str]) -> None:
+    name, is_its_user = question.asked["name"], person(by) == person(user)
+    if not question.seats:  # the unknown outcome of a call that no staff reviewed
+        if not roles and not is_its_user:
+            raise NotAllowedError(f"{by!r} holds no role, so cannot say what came of {name!r}.")
+    elif is_its_user:
+        raise NotAllowedError(f"{by!r} asked for this call to {name!r}, so cannot decide it.")
+    elif not any(role in roles for role in question.seats):
+        wanted = " or ".join(map(repr, dict.fromkeys(question.seats)))
+        raise NotAllowedError(f"Deciding {name!r} takes the role {wanted}; {by!r} lacks it.")
+
+
+def fill_a_seat(review: Question, answer: Any, roles: Set[str], today: DeployedRule) -> None:
+    """With an approval or an edit. The last one closes the review."""
+    by, is_edit = answer["by"], answer["type"] == "edit"
+    if not is_edit and _has_approved(review, by):
+        raise StaleAnswerError(f"{by!r} has approved this call already. Another person must.")
+    if not is_edit and not can_approve(review, None, by, roles):
+        raise NotAllowedError(f"No seat is left for {by!r}. It waits for {review.waiting_for}.")
+    # An edit may shed a seat only under the rule that asked for it, and not under a looser one.
+    kept = Counter(review.seats if is_edit and _has_loosened(review, today) else ())
+    review.vote(answer, roles=sorted(roles))
+    today.check(review)
+    if is_edit:
+        review.revision, review.votes[-1]["says"] = uuid4().hex, {"args": review.args}
+        seats = today.seats(review)
+        review.seats = [*seats, *(kept - Counter(seats)).elements()] or review.seats
+    if not review.waiting_for:
+        # The rule that it was asked under is met. Today's may ask for more.
+        if empty_seats(seats := today.seats(review, if_asked=True), review.approvals):
+            review.seats = seats
+            review.announce("opened")
+        else:
+            review.close("approved")
+    elif is_edit:
+        review.announce("opened")
+
+
+def _has_loosened(review: Question, today: DeployedRule) -> bool:
+    try:
+        return not Counter(review.seats) <= Counter(today.seats(review))
+    except (InvalidArguments, HookMistakeError):  # which the edit may be there to mend
+        return True
+
+
+def _has_approved(review: Question, by: str) -> bool:
+    return any(person(by) == person(vote["by"]) for vote in review.approvals)

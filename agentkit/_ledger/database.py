@@ -121,7 +121,8 @@ class Database:
     def setting_up(self) -> AbstractContextManager[object]:
         return ExitStack()
 
-    def after_fork(self) -> None:
+    def after_fork(self) -> Any:
+        """Leave the connections to the parent."""
         self._guard, self._worker = threading.Lock(), None
         self.engine.dispose(close=False)
 
@@ -228,10 +229,5 @@ class Memory(Database):
         self._alive.discard(worker)
 
 
-def _leave_connections_to_the_parent() -> None:
-    for database in _databases:
-        database.after_fork()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_connections_to_the_parent)
+    os.register_at_fork(after_in_child=lambda: [each.after_fork() for each in _databases])

@@ -111,7 +111,7 @@ def upgrade_thread(store: Any, old_format: int) -> None:
         database.write(_UPGRADED, thread | intent | {"owner": fresh.user})
         if store.saver:  # or else the thread is being deleted
             for record in _Records(fresh).convert(rows, questions):
-                fresh.save(record)
+                fresh.save(record, before=None)
 
 
 class _Records:

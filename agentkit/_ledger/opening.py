@@ -16,7 +16,7 @@ from sqlalchemy.exc import ArgumentError
 
 from agentkit._errors import AgentConfigError, missing_extra
 from agentkit._ledger.database import Database, Memory, Sqlite
-from agentkit._upstream import storage_of
+from agentkit._upstream import NO_THREAD, storage_of
 
 _BAD_URL = "The ledger's URL must look like sqlite:///ledger.db or postgresql://user:password@host/database."
 _SQLITE_FILE = "SELECT file FROM pragma_database_list WHERE name = 'main'"
@@ -56,7 +56,7 @@ def database_beside(saver: Any) -> Database:
         return Memory()
     if storage == "sqlite":
         # This opens its connection, and raises if an async one is used from its own loop.
-        saver.get_tuple({"configurable": {"thread_id": "agentkit", "checkpoint_ns": ""}})
+        saver.get_tuple(NO_THREAD)
         _, (file,) = _ask(saver, _SQLITE_FILE)
         # Nobody closes this ledger, and Windows cannot delete a file that is open.
         return Sqlite(Path(file).resolve(), poolclass=sqlalchemy.NullPool) if file else Memory()

@@ -24,8 +24,8 @@ _MAX_CONNECTIONS = 8
 # Without these, a host that vanishes would hang a run or keep its threads for two hours.
 _CLIENT = {"connect_timeout": "10", "tcp_user_timeout": "30000", "application_name": "agentkit"}
 # At this level it keeps no snapshot, so it holds up neither VACUUM nor a new index.
+_BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
 _STAY_ALIVE = """
-    BEGIN ISOLATION LEVEL READ COMMITTED;
     SELECT set_config(name, value, true) FROM pg_settings JOIN (VALUES
         ('tcp_keepalives_idle', '15'), ('tcp_keepalives_interval', '5'),
         ('tcp_keepalives_count', '3'), ('idle_in_transaction_session_timeout', '0'),
@@ -36,9 +36,7 @@ _STAY_ALIVE = """
 
 class Postgres(Database):
     # A worker that froze inside a transaction would keep its rows from everyone.
-    begin = """
-        BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '15s'
-    """
+    begin = f"{_BEGIN}; SET LOCAL idle_in_transaction_session_timeout = '15s'"
     is_gone = "pg_try_advisory_xact_lock_shared"  # a lock that can be shared has no holder
 
     def __init__(self, given: dict[str, Any]) -> None:
@@ -60,7 +58,7 @@ class Postgres(Database):
     def alive_as(self, worker: int) -> Iterator[None]:
         with self.engine.connect() as connection:
             try:
-                connection.exec_driver_sql(_STAY_ALIVE.format(worker))
+                connection.exec_driver_sql(f"{_BEGIN}; {_STAY_ALIVE.format(worker)}")
                 yield
             finally:
                 try:

@@ -242,6 +242,10 @@ class Question:
         self.kind, self.seats, self.asked["reviewers"] = "review", seats, seats
         self.votes = [vote | {"carried": True} for vote in carried]
 
+    def detach(self) -> Self:
+        self.delivery_id = delivery_id(self.id)
+        return self
+
     def open(self) -> Self:
         self.status, self.closed_at, self.due_at, self.is_remembered = "open", None, None, False
         if self.is_for_staff:
@@ -380,9 +384,7 @@ class CallRecord:
         if self.attempt and self.attempt["status"] not in ("finished", "failed"):
             key, asked = self.idempotency_key, {"name": self.name, "args": self.attempt["args"]}
             seats = self.for_staff.seats if self.for_staff else []
-            unknown = Question(id=key, kind="unknown", asked=asked, seats=seats)
-            unknown.delivery_id = delivery_id(key)
-            self.ask(unknown)
+            self.ask(Question(id=key, kind="unknown", asked=asked, seats=seats).detach())
 
     def finish(self) -> None:
         """The thread has gone on, so the call can no longer be answered or started."""

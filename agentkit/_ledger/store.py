@@ -262,9 +262,7 @@ class ThreadStore:
             self.records = before
             raise
 
-    def save(
-        self, record: CallRecord, before: CallRecord | None = None, *, fenced: bool = True
-    ) -> bool:
+    def save(self, record: CallRecord, before: CallRecord | None, *, fenced: bool = True) -> bool:
         """Store the next version of a record, unless someone else has."""
         record.version += 1
         record.agent, record.user = record.agent or self.agent, record.user or self.user

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from langchain.agents.middleware import ToolCallRequest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import tool
-from langgraph.checkpoint.base import BaseCheckpointSaver
 from pydantic import Field
 
 from agentkit import create_agent
 from agentkit import middlewares as pack
 from agentkit._upstream import Graph
+
+Address = Annotated[str, Field(pattern=r"^[^@\s]+@[^@\s]+$")]
+Amount = Annotated[float, Field(gt=0)]
 
 STAFF = {"li": ["staff"], "wang": ["manager"]}
 _MOST_FOR_ONE_PERSON = 5000
@@ -28,17 +30,13 @@ def search_customer(name: str) -> dict[str, str] | str:
 
 
 @tool
-def send_email(
-    to: Annotated[str, Field(pattern=r"^[^@\s]+@[^@\s]+$")], subject: str, body: str
-) -> str:
+def send_email(to: Address, subject: str, body: str) -> str:
     """Send an email."""
     return f"已发送给 {to}：{subject}"
 
 
 @tool
-def refund(
-    order: Annotated[str, Field(min_length=1)], yuan: Annotated[float, Field(gt=0)], reason: str
-) -> str:
+def refund(order: Annotated[str, Field(min_length=1)], yuan: Amount, reason: str) -> str:
     """Refund money on an order."""
     return f"订单 {order} 已退款 {yuan:.2f} 元"
 
@@ -48,9 +46,7 @@ def _seats(request: ToolCallRequest) -> list[str]:
     return ["staff", "manager"] if is_large else ["staff"]
 
 
-def build_assistant(
-    model: BaseChatModel, checkpointer: BaseCheckpointSaver[Any], *, on_the_web: bool = False
-) -> Graph:
+def build_assistant(model: BaseChatModel, checkpointer: Any, *, on_the_web: bool = False) -> Graph:
     """Only the web has a form for edits, and staff to decide refunds."""
     decisions: list[Any] = ["approve", "edit", "reject"] if on_the_web else ["approve", "reject"]
     warning = "An email cannot be taken back. (The demo only pretends to send.)"

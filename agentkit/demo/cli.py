@@ -61,14 +61,10 @@ def _serve(model: BaseChatModel | None, port: int, folder: Path) -> int:
 
 
 def _choose_model(name: str | None) -> BaseChatModel | None:
-    if name is not None and not name.casefold().startswith("qwen"):
-        model = init_chat_model(name)
-        print(f"Chatting with {name}.")
-        return model
-    if name or find_api_key():
-        name = name or "qwen-max"
-        qwen = chat_tongyi(name)
-        print(f"Chatting with Qwen ({name}).")
-        return qwen
-    print("No DASHSCOPE_API_KEY was found, so this runs offline on a scripted model.")
-    return None
+    if not (name := name or (find_api_key() and "qwen-max")):
+        print("No DASHSCOPE_API_KEY was found, so this runs offline on a scripted model.")
+        return None
+    is_qwen = name.casefold().startswith("qwen")
+    model = chat_tongyi(name) if is_qwen else init_chat_model(name)
+    print(f"Chatting with Qwen ({name})." if is_qwen else f"Chatting with {name}.")
+    return model

@@ -16,7 +16,7 @@ from agentkit._messages import error_message, latest_calls
 from agentkit._steps import Steps
 from agentkit._text import plain
 from agentkit.hitl._view import GraphState, ThreadView
-from agentkit.middlewares.audit import AuditMiddleware, entries_outside_a_run
+from agentkit.middlewares.audit import entries_outside_a_run
 
 _NOTES = {
     "review": "The review of an earlier call to `{}` has ended.",
@@ -66,9 +66,8 @@ def _cancelled(call: ToolCall, unrun: bool) -> ToolMessage:
 
 
 def takes_deliveries(agent: upstream.Graph) -> bool:
-    return upstream.tool_node(agent) is not None and bool(
-        upstream.is_an_agent(agent) or upstream.layers_in(agent.channels)
-    )
+    is_an_agent = upstream.is_an_agent(agent) or upstream.layers_in(agent.channels)
+    return bool(is_an_agent and upstream.tool_node(agent))
 
 
 def delivery_messages(record: CallRecord) -> list[Any]:
@@ -95,7 +94,7 @@ def told_without_a_run(record: CallRecord, view: ThreadView) -> Steps[dict[str, 
         for g in upstream.with_subgraphs(graph)
         for each in upstream.layers_in(g.channels).values()
     )
-    audit = next((each for each in layers if isinstance(each, AuditMiddleware)), None)
-    entries = yield from entries_outside_a_run(audit, call, result, view.top.values)
+
+    entries = yield from entries_outside_a_run(layers, call, result, view.top.values)
     update = {"messages": [*messages, result], "audit": entries}
     return {key: value for key, value in update.items() if key in graph.channels}

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 from uuid import UUID
@@ -32,27 +32,23 @@ _POLL_SECONDS = 0.02  # a sub-agent's calls may be on another event loop
 _tasks: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
 
 
-@dataclass
-class Reads:
-    """What has been read through a `LockedSaver`."""
-
-    paused: dict[str, StoredTask] = field(default_factory=dict)
-    sends: dict[str, list[Any]] = field(default_factory=dict)
-    latest: dict[str, Any] = field(default_factory=dict)
-    spare: dict[str, Any] = field(default_factory=dict)
-    """For the run that directly follows a view. Each serves once, as a run changes what it gets."""
-
-
 class LockedSaver(BaseCheckpointSaver[Any]):
     """The agent's checkpointer, which a run that has lost its thread's lock cannot write to."""
 
-    def __init__(self, wrapped: Any, store: ThreadStore, reads: Reads) -> None:
-        self.wrapped, self.serde, self._store, self._reads = wrapped, wrapped.serde, store, reads
+    def __init__(self, wrapped: Any, store: ThreadStore) -> None:
+        self.wrapped, self.serde, self._store = wrapped, wrapped.serde, store
+        # What has been read through it.
+        self.paused: dict[str, StoredTask] = {}
+        self.sends: dict[str, list[Any]] = {}
+        self.latest: dict[str, Any] = {}
+        self.spare: dict[str, Any] = {}
+        """For the run that directly follows a view. Each serves once, as a run changes it."""
         for name in ("list", "alist", "get_transcript", "aget_transcript", "get_next_version"):
             setattr(self, name, getattr(wrapped, name, None))
 
     def with_allowlist(self, extra_allowlist: Any) -> Self:
-        return type(self)(self.wrapped.with_allowlist(extra_allowlist), self._store, self._reads)
+        wrapped = self.wrapped.with_allowlist(extra_allowlist)
+        return upstream.overlaid(self, wrapped=wrapped, serde=wrapped.serde)
 
     def get_tuple(self, config: Any) -> CheckpointTuple | None:
         return self._spare(config) or self._note(config, self.wrapped.get_tuple(config))  # type: ignore[no-any-return]
@@ -88,15 +84,15 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         return {**metadata, LOCKS_KEY: self._store.row.locks}
 
     def _spare(self, config: Any, channels: Any = None) -> Any:
-        return self._reads.spare.pop(_key(config, channels), None)
+        return self.spare.pop(_key(config, channels), None)
 
     def _note(self, config: Any, found: Any, channels: Any = None) -> Any:
         if isinstance(found, CheckpointTuple):
             # A plain run's answer would be used again.
             found = upstream.without_unnamed_answer(found)
-            self._reads.paused |= upstream.paused_tasks(found)
-            self._reads.sends[found.checkpoint["id"]] = upstream.sends_in(found)
-        self._reads.latest[_key(config, channels)] = found
+            self.paused |= upstream.paused_tasks(found)
+            self.sends[found.checkpoint["id"]] = upstream.sends_in(found)
+        self.latest[_key(config, channels)] = found
         return found
 
 

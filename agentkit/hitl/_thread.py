@@ -29,7 +29,7 @@ from agentkit._upstream import Graph
 from agentkit.hitl import _endings as endings
 from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
 from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from
-from agentkit.hitl._running import LOCKS_KEY, LockedSaver, Reads, RunGraph
+from agentkit.hitl._running import LOCKS_KEY, LockedSaver, RunGraph
 from agentkit.hitl._types import Answer, PendingCall, Turn
 from agentkit.hitl._view import CLOSING_KEY, DeployedRule, GraphState, Pause, ThreadView
 from agentkit.middlewares.client_tool import Definition
@@ -55,9 +55,9 @@ class Thread:
     def __init__(
         self, agent: Graph, thread_id: str, ledger: Ledger | None, context: Any, user: str | None
     ) -> None:
-        self.id, self.context, self._reads = thread_id, context, Reads()
+        self.id, self.context = thread_id, context
         self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), user)
-        self._saver = LockedSaver(agent.checkpointer, self.store, self._reads)
+        self._saver = LockedSaver(agent.checkpointer, self.store)
         self.release = self.store.release
         self.agent = agent.copy({"checkpointer": self._saver})
         self.client_tools: list[Definition] | None = None
@@ -134,7 +134,7 @@ class Thread:
     # Reading the thread, and taking it over
 
     def view(self, *, with_records: bool = True) -> Steps[ThreadView]:
-        agent, reads, config = self.agent, self._reads, thread_config(self.id)
+        agent, reads, config = self.agent, self._saver, thread_config(self.id)
         for each in (reads.spare, reads.latest, reads.paused, reads.sends):
             each.clear()
         snapshot = yield either(agent.get_state, agent.aget_state, config, subgraphs=True)
@@ -340,8 +340,8 @@ class Thread:
             store=self.store,
             turn=turn_of(graph_input["messages"] if graph_input else view.top.messages),
             closing=closing,
-            paused=self._reads.paused,
-            old_checkpoints=self._reads.sends,
+            paused=self._saver.paused,
+            old_checkpoints=self._saver.sends,
             delivery_ids=self._delivered,
             page_context=self.page_context,
             client_tools=self.client_tools,
@@ -451,7 +451,7 @@ class Thread:
         return thread_config(self.id, **extra, **({CLOSING_KEY: True} if closing else {}))
 
     def _update(self, state: GraphState, values: Any, as_node: str, closing: bool = True) -> Wait:
-        self._reads.spare.clear()
+        self._saver.spare.clear()
         config = self._config(closing, checkpoint_ns=state.namespace)
         return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
 
@@ -477,9 +477,7 @@ def _match(view: ThreadView, answers: Answers) -> list[tuple[Pause, Answer]]:
     for answer in answers:
         if review := with_staff.get(answer.id):
             name = review.asked["name"]
-            raise NotAllowedError(
-                f"The call to {name!r} is for staff to decide, through Inbox.decide()."
-            )
+            raise NotAllowedError(f"Staff decide the call to {name!r}, through Inbox.decide().")
         if answer.id not in pauses:
             raise StaleAnswerError(
                 f"Question {shorten(repr(answer.id), 80)} is not open on this thread: it has been "

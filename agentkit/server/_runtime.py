@@ -4,24 +4,22 @@ import asyncio
 import signal
 from collections.abc import Collection
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from agentkit._upstream import NO_THREAD
+
+_is_async: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
 
-class AsyncCheck:
-    """Whether a checkpointer works async. It is tried once, since only a call can tell."""
-
-    def __init__(self, saver: Any) -> None:
-        self._saver = saver
-        self._answer: bool | None = None
-
-    async def __call__(self) -> bool:
-        if self._answer is None:
-            config = {"configurable": {"thread_id": "agentkit", "checkpoint_ns": ""}}
-            try:
-                await self._saver.aget_tuple(config)
-                self._answer = True
-            except NotImplementedError:
-                self._answer = False
-        return self._answer
+async def works_async(saver: Any) -> bool:
+    """Each checkpointer is tried once, since only a call can tell."""
+    if saver not in _is_async:
+        try:
+            await saver.aget_tuple(NO_THREAD)
+            _is_async[saver] = True
+        except NotImplementedError:
+            _is_async[saver] = False
+    return _is_async[saver]
 
 
 def uvicorn_server() -> Any:

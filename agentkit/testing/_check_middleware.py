@@ -116,9 +116,8 @@ class _TestAgent:
 
     def rebuild(self) -> None:
         made = self.factory()
-        inner = create_middleware(
-            "check_middleware", state_schema=_Notes, wrap_model_call=pass_on, wrap_tool_call=_note
-        )
+        hooks: dict[str, Any] = {"wrap_model_call": pass_on, "wrap_tool_call": _note}
+        inner = create_middleware("check_middleware", state_schema=_Notes, **hooks)
         stack = [*(made if isinstance(made, Sequence) else [made]), inner]
         agent = create_agent(self.model, [self.lookup], middleware=stack, checkpointer=self._saver)
         self._agent: Graph = agent.with_config(recursion_limit=200)

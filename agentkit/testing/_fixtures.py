@@ -28,8 +28,7 @@ def make_agent() -> Callable[..., Graph]:
 
     def make(replies: Sequence[Reply] | BaseChatModel, **options: Any) -> Graph:
         model = replies if isinstance(replies, BaseChatModel) else ScriptedModel(replies)
-        agent: Graph = create_agent(model, **{"checkpointer": InMemorySaver(), **options})
-        return agent
+        return create_agent(model, **{"checkpointer": InMemorySaver(), **options})
 
     return make
 

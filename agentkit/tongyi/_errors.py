@@ -41,9 +41,7 @@ class QwenContextOverflowError(QwenInvalidRequestError, exceptions.ContextOverfl
 class QwenNotFoundError(DashScopeError, exceptions.ModelNotFoundError):
     """There is no such model."""
 
-    hint = (
-        "Check the model's name, if it is retired, the region, and that base_url ends in /api/v1."
-    )
+    hint = "Check the model's name, if it is retired, the region, and base_url's ending, /api/v1."
 
 
 class QwenRateLimitError(DashScopeError, exceptions.ModelRateLimitError):

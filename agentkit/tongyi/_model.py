@@ -203,24 +203,24 @@ class _Exchange:
     """
 
     def __init__(
-        self, model: ChatQwen, conversation: list[BaseMessage], options: dict[str, Any], live: bool
+        self, model: ChatQwen, messages: list[BaseMessage], options: Any, live: bool
     ) -> None:
         try:
             self._model, self._parameters = model._with_options(options)
             self._required_tools = self._offer_tools(options)
         except AgentConfigError as error:
             raise errors.QwenConfigError(str(error)) from None
-        self._conversation, self._live = conversation, live
+        self._conversation, self._live = messages, live
         name = self._model.model_name
         self._learned = model._learned.setdefault(name, _Learned(settings.looks_multimodal(name)))
         self._usage: UsageMetadata | None = None
         self._reminder: list[dict[str, Any]] = []
         self._retries, self._pause = 0, 0.0
         self._done = self._rerouted = self._forced = self._refused_images = False
-        self._messages = to_wire(conversation)
+        self._messages = to_wire(messages)
         self._multimodal = self._learned.multimodal or has_images(self._messages)
         if not self._learned.takes_images:
-            self._leave_out_images(just_sent(conversation))
+            self._leave_out_images(just_sent(messages))
 
     def run(self) -> Iterator[ChatGenerationChunk]:
         client = self._model._clients.get((self._model.base_url, self._model.workspace))

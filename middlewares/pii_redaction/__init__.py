@@ -15,8 +15,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel
 
 from ..._model_calls import ModelSteps, WrapsModelCalls, with_state
-from ..._options import require_function
-from ..._placement import Placement, Placements
+from ..._options import Placement, Placements, require_function
 from ..._refusals import is_signed_thought
 from ..._steps import blocking
 from ..._upstream import PRIVATE, is_dynamic_prompt, latest

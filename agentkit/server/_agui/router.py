@@ -22,7 +22,7 @@ from agentkit.server._agui.request import check_ids, parse
 from agentkit.server._agui.run import Run
 from agentkit.server._exposure import Exposure
 from agentkit.server._http import Identify, call_with, identity_of, read_body
-from agentkit.server._runtime import AsyncCheck
+from agentkit.server._runtime import works_async
 
 MAX_CONTEXT_CHARACTERS = 20_000
 # Each shows that the agent has one of the pack's layers around its model calls.
@@ -86,7 +86,7 @@ def agui_router(
     exposure = Exposure(*shown, _media_types(accept_media), allow_rewind)
     patience = seconds(shutdown_wait, "agui_router's shutdown_wait")
 
-    router, is_async = APIRouter(), AsyncCheck(saver)
+    router = APIRouter()
 
     async def open_thread(request: Request, identity: str, name: str) -> Thread:
         given = await call_with(context, request) if context else None
@@ -102,7 +102,7 @@ def agui_router(
         if accept_context and run.context:
             text = "\n".join(f"{entry.description}: {entry.value}" for entry in run.context)
             thread.page_context = shorten(text, MAX_CONTEXT_CHARACTERS)
-        return Run(thread, run, exposure, patience, await is_async())
+        return Run(thread, run, exposure, patience, await works_async(saver))
 
     def with_staff(thread_id: str) -> dict[str, Any]:
         store = ThreadStore(ledger, saver, thread_id)
@@ -129,7 +129,7 @@ def agui_router(
         # A button that staff have overtaken must not cancel what the thread has gone on to.
         if any(review["status"] == "open" for review in reviews):
             thread = await open_thread(request, await identity_of(identify, request), threadId)
-            steps, in_loop = thread.cancel(), await is_async()
+            steps, in_loop = thread.cancel(), await works_async(saver)
             try:
                 await (acall(thread, steps) if in_loop else run_in_threadpool(call, thread, steps))
             except ThreadBusyError:

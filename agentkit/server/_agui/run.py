@@ -20,7 +20,7 @@ from agentkit._text import describe, to_json
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
 from agentkit.hitl._summarized import summarized_messages
-from agentkit.hitl._thread import Thread, refuse_if_with_staff
+from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
 from agentkit.hitl._view import ThreadView
 from agentkit.server._agui.live_events import LiveEvents
 from agentkit.server._agui.request import Additions, RefusedError
@@ -139,9 +139,8 @@ class Run(StreamingResponse):
         if added.messages or added.abandons:  # neither may withdraw a review in passing
             refuse_if_with_staff(view)
         if added.answers:
-            view = yield from thread.answer(
-                view, added.answers, "step" if added.messages else "end"
-            )
+            goal: Goal = "step" if added.messages else "end"
+            view = yield from thread.answer(view, added.answers, goal)
         if added.messages:
             given: dict[str, Any] = {"messages": added.messages}
             if "client_tools" in thread.agent.channels:

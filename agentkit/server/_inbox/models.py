@@ -9,8 +9,8 @@ from fastapi import HTTPException
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from agentkit._calls.answers import arguments_schema, can_approve
-from agentkit._inbox.reviews import Cursor, Listed
+from agentkit._calls.answers import arguments_schema
+from agentkit._inbox.reviews import Cursor, Listed, can_approve
 from agentkit._ledger.record import CallRecord, person
 from agentkit._messages import media_in, users_messages
 from agentkit._text import shorten

@@ -21,9 +21,10 @@ from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
 from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
+from agentkit.server._inbox.models import InboxCaller as Caller
+from agentkit.server._inbox.models import InboxReview, InboxReviewInFull
 from agentkit.server._inbox.worker import Worker
 
-Caller = api.InboxCaller
 _PAGE = Path(__file__).parents[1] / "page"
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css"}
 _HEADERS = {
@@ -138,15 +139,15 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
         return me
 
     @router.get("/pending")
-    def list_pending(page: Page = paged, me: Caller = caller) -> list[api.InboxReview]:
+    def list_pending(page: Page = paged, me: Caller = caller) -> list[InboxReview]:
         """The open reviews in which the caller can fill a seat, oldest first."""
         found = reviews.open("review", page._replace(is_wanted=me.can_decide))
-        return [api.InboxReview.of(listed, me) for listed in found]
+        return [InboxReview.of(listed, me) for listed in found]
 
     @router.get("/reviews/{review_id}", responses=_described(404))
     async def get_review(
         review_id: str, messages: Count = 6, me: Caller = caller
-    ) -> api.InboxReviewInFull:
+    ) -> InboxReviewInFull:
         """One review, open or closed, with that many of the messages that led to it."""
         listed = await find(me, "review", review_id)
         thread_id, said = listed.record.thread_id, None
@@ -156,19 +157,17 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
             said = api.messages_before(listed.record, view)[-messages:] if view else []
         except Exception:  # it can still be rejected
             logger.exception("Thread %r could not be read for its reviewer.", thread_id)
-        return api.InboxReviewInFull.of(listed, me, messages=said)
+        return InboxReviewInFull.of(listed, me, messages=said)
 
     @router.post("/reviews/{review_id}/decide", **_takes(api.InboxDecision))
-    async def decide_review(
-        review_id: str, request: Request, me: Caller = caller
-    ) -> api.InboxReview:
+    async def decide_review(review_id: str, request: Request, me: Caller = caller) -> InboxReview:
         """Store the caller's decision. The one that closes the review returns after its run."""
         decision = await _read_as(api.InboxDecision, request)
         listed = await find(me, "review", review_id)
         if decision.id != listed.question.current_id:
             raise StaleAnswerError("This review has been edited since. Read it again.")
         answer = decision.answer(listed.record.name, me.name)
-        return api.InboxReview.of(await worker.do(inbox._vote(answer)), me)
+        return InboxReview.of(await worker.do(inbox._vote(answer)), me)
 
     @router.get("/unknown")
     def list_unknown(page: Page = paged, me: Caller = caller) -> list[api.InboxUnknownCall]:
@@ -191,12 +190,12 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
         until: Time = None,
         page: Page = paged,
         me: Caller = caller,
-    ) -> list[api.InboxReview]:
+    ) -> list[InboxReview]:
         """Closed reviews, newest first: those in which `by` decided, of the tool `name`, and
         closed from `since` and before `until`."""
         before = page.after or ((until, "") if until else None)
         found = reviews.closed(Page(before, page.limit, me.may_see), by, name, since)
-        return [api.InboxReview.of(listed, me) for listed in found]
+        return [InboxReview.of(listed, me) for listed in found]
 
     return router
 

@@ -13,7 +13,7 @@ from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
 from agentkit._steps import Steps, T, arun, run, users_loop
 from agentkit.hitl._running import start_task
-from agentkit.server._runtime import AsyncCheck, is_shutting_down, uvicorn_server, wait_or_cancel
+from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel, works_async
 
 _POLL_SECONDS = 0.1
 
@@ -26,7 +26,7 @@ class Worker:
 
     def __init__(self, inbox: Inbox, every: float | None, shutdown_wait: float) -> None:
         self._inbox, self._every, self._shutdown_wait = inbox, every, shutdown_wait
-        self._is_async = AsyncCheck(inbox._agent.checkpointer)
+
         self._running: set[asyncio.Task[Any]] = set()
         self._life: asyncio.Task[None] | None = None
         self._is_over: Callable[[], bool] = lambda: False
@@ -36,7 +36,7 @@ class Worker:
         return await asyncio.shield(start_task(self._carry_out(steps), self._running))
 
     async def _carry_out(self, steps: Steps[T]) -> T:
-        if await self._is_async():
+        if await works_async(self._inbox._agent.checkpointer):
             return await arun(steps)
         users_loop.set(asyncio.get_running_loop())
         return await run_in_threadpool(run, steps)
