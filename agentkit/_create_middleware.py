@@ -12,7 +12,7 @@ from langgraph.runtime import Runtime
 
 from agentkit._checks._run_time import NODE_HOOKS, WRAP_HOOKS
 from agentkit._errors import AgentConfigError, HookMistakeError
-from agentkit._options import Placements, accepts, checked_name, read_placements, require
+from agentkit._options import Placements, accepts, checked_name, read_placements
 from agentkit._steps import Steps, arun, blocking, relay, run
 from agentkit._upstream import declared_jumps
 
@@ -86,8 +86,8 @@ def _jumps_by_hook(name: str, given: Any, hooks: list[str]) -> dict[str, list[Ju
     if given and not (jumps and jumps.keys() <= set(hooks)):
         raise AgentConfigError(f"{name}: can_jump_to is for its node hooks, which are {hooks}.")
     for targets in jumps.values():
-        expected = f"a list drawn from {get_args(JumpTo)}, not {targets!r}"
-        require(set(targets) <= set(get_args(JumpTo)), f"{name}: can_jump_to", expected)
+        if not set(targets) <= set(known := get_args(JumpTo)):
+            raise AgentConfigError(f"{name}: can_jump_to takes a list of {known}, not {targets!r}.")
     return {hook: list(targets) for hook, targets in jumps.items() if targets}
 
 

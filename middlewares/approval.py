@@ -343,7 +343,7 @@ def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> 
     elif call.run.store.user is None:
         lacks = "needs to know who asks: pass user= to Conversation"
     elif browser_tool(request):
-        lacks = "cannot guard a tool that the user's own browser runs: make it a backend tool"
+        lacks = "cannot guard a browser tool, which the user's page runs: make it a backend tool"
     elif detach and upstream.graph_namespace(call.task):
         lacks = "cannot be detached inside a workflow or a sub-agent: take `detach` off"
     else:
@@ -401,7 +401,7 @@ def _answer_schema(question: dict[str, Any], parameters: Parameters) -> dict[str
     return {"oneOf": forms, **({"$defs": definitions} if definitions else {})}
 
 
-def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Arguments]:
+def _arguments_of(call: Call, request: ToolCallRequest) -> Steps[Any]:
     """What the tool would get as things stand."""
     parameters, args = _parameters_of(request), request.tool_call["args"]
     last = next((q for q in reversed(call.decisions) if q.asker or q.edit is not None), None)

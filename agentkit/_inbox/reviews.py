@@ -171,7 +171,7 @@ def fill_a_seat(review: Question, answer: Any, roles: Set[str], today: DeployedR
     if not is_edit and _has_approved(review, by):
         raise StaleAnswerError(f"{by!r} has approved this call already. Another person must.")
     if not is_edit and not can_approve(review, None, by, roles):
-        raise NotAllowedError(f"No seat is left for {by!r}. It waits for {review.waiting_for}.")
+        raise NotAllowedError(f"The seats for {by!r} are taken. Left: {review.waiting_for}.")
     # An edit may shed a seat only under the rule that asked for it, and not under a looser one.
     kept = Counter(review.seats if is_edit and _has_loosened(review, today) else ())
     review.vote(answer, roles=sorted(roles))
