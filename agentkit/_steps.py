@@ -66,11 +66,7 @@ def _threads_of(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(32, thread_name_prefix="agentkit")
 
 
-def _no_handler(step: object) -> Any:
-    raise TypeError(f"Nothing here handles {step!r}.")
-
-
-def run(steps: Steps[T], handler: Callable[[Any], Any] = _no_handler) -> T:
+def run(steps: Steps[T], handler: Any = None) -> T:
     def at_once(step: Any) -> Steps[Any]:
         yield from ()
         return step.blocking() if isinstance(step, Wait) else handler(step)
@@ -82,10 +78,10 @@ def run(steps: Steps[T], handler: Callable[[Any], Any] = _no_handler) -> T:
     raise AssertionError("A sync run has nothing to wait for.")
 
 
-async def arun(steps: Steps[T], handler: Callable[[Any], Awaitable[Any]] = _no_handler) -> T:
+async def arun(steps: Steps[T], handler: Any = None) -> T:
     def awaiting(step: Any) -> Steps[Any]:
         if not isinstance(step, Wait):
-            return handler(step).__await__()
+            return cast("Steps[Any]", handler(step).__await__())
         work = step.awaitable() if step.awaitable else on_a_thread(step.blocking)
         return work.__await__()
 

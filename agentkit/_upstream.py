@@ -27,6 +27,7 @@ from langchain_core.tools.base import get_all_basemodel_annotations
 from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base.id import UUID
+from langgraph.checkpoint.memory import PersistentDict
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER, TASKS
@@ -431,6 +432,8 @@ def sends_in(saved: CheckpointTuple | None) -> list[Any]:
 
 def storage_of(saver: object) -> str | None:
     """By name, as the packages of the last two are optional."""
+    if isinstance(getattr(saver, "storage", None), PersistentDict):
+        return None  # in memory, yet kept over a restart, as on LangGraph's own server
     names = {kind.__name__.removeprefix("Async") for kind in type(saver).__mro__}
     return next((storage for name, storage in _STORAGE.items() if name in names), None)
 

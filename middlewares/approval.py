@@ -369,6 +369,9 @@ def _detach(question: Question, call: Call, run: Run) -> CallRecord:
     asked = question.detach().asked
     with run.joining:
         if same := run.store.matching(is_the_same_call):
+            # On record, or a rule that has changed by its next replay would let it run.
+            joined = Question(id=question.id, kind="approval", asked=asked, status="joined")
+            call.change(lambda record: record.questions.append(joined))
             return same[0]
         call.change(lambda record: record.ask(question))
         return call.record

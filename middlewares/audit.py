@@ -382,7 +382,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def _entry(self, call: Call, stopwatch: Stopwatch, ending: Any) -> Entry:
         details = tool_details(call.proposed, call.outcome(), ending, self._mask)
-        return stopwatch.entry(call.origin.place, "tool", **details)
+        return stopwatch.entry(call.origin.key, "tool", **details)
 
     def _after_agent(self, own_hook: Wait, state: Any, runtime: Runtime[Any]) -> Steps[Any]:
         own = yield own_hook

@@ -93,7 +93,8 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         calls = 0 if is_new_run else state.get("token_run_model_calls", 0)
         meter = _Meter()
         used = {"per_thread": thread, "per_run": run, "model_calls_per_run": calls}
-        if reason := self._reason_to_stop(used):
+        if spent := next((key for key, limit in self._limits.items() if used[key] >= limit), None):
+            reason = _REASONS[spent].format(used=used[spent], limit=self._limits[spent])
             if self._raises:
                 raise LimitExceededError(reason)
             response = refuse_model_call(request, reason)
@@ -108,12 +109,6 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         if is_news:
             update["token_run_message_id"] = said_id
         return with_state(response, update)
-
-    def _reason_to_stop(self, used: dict[str, int]) -> str | None:
-        for option, limit in self._limits.items():
-            if used[option] >= limit:
-                return _REASONS[option].format(used=used[option], limit=limit)
-        return None
 
 
 def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool]:

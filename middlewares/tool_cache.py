@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import Any, Literal
 
 from langchain.agents.middleware import ToolCallRequest
@@ -74,7 +73,7 @@ class ToolCacheMiddleware(WrapsToolCalls):
             return (yield request)
         args = call.read(Parameters(tool), request.tool_call["args"])[0].shown
         key, paused = _key(tool, owner, args), (("agentkit_paused",), call.task.task_id)
-        found = yield from _unless_broken(partial(self._cache.get, [key, paused]))
+        found = yield from _unless_broken(self._cache.get, [key, paused])
         if paused in found:  # its result will depend on someone's answer
             return (yield request)
         if key in found:
@@ -102,7 +101,7 @@ class ToolCacheMiddleware(WrapsToolCalls):
         return None if thread_id is None else ["thread", str(thread_id)]
 
     def _store(self, key: FullKey, value: Any, ttl: int) -> Steps[None]:
-        yield from _unless_broken(partial(self._cache.set, {key: (value, ttl)}))
+        yield from _unless_broken(self._cache.set, {key: (value, ttl)})
 
 
 def _key(tool: BaseTool, owner: list[str], args: Any) -> FullKey:
@@ -110,10 +109,10 @@ def _key(tool: BaseTool, owner: list[str], args: Any) -> FullKey:
     return ("agentkit_tool", tool.name), hashlib.sha256(text.encode()).hexdigest()
 
 
-def _unless_broken(use_cache: Callable[[], Any]) -> Steps[Any]:
+def _unless_broken(method: Callable[[Any], Any], given: Any) -> Steps[Any]:
     # The sync methods, on a thread: LangGraph's Redis cache blocks in its async ones.
     try:
-        return (yield blocking(use_cache))
+        return (yield blocking(method, given))
     except Exception as error:
         logger.warning("The tool cache failed with %s; going on without.", type(error).__name__)
         return {}

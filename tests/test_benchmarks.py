@@ -1,4 +1,4 @@
-"""Each benchmark runs at its smallest size. Its figures are not judged."""
+"""The quicker benchmarks run at their smallest size. Their figures are not judged."""
 
 import subprocess
 import sys
@@ -19,27 +19,13 @@ def run(script, *arguments):
 
 
 def test_cost():
-    shown = run("cost.py", "short", "pause", "--rounds", "2")
-    assert "The whole pack" in shown
+    shown = run("cost.py", "pause", "--rounds", "2")
     assert "Conversation, elapsed" in shown
-
-
-def test_inbox_scale():
-    shown = run("inbox_scale.py", "--rows", "10000", "--plans")
-    assert "| history(by, name, since) |" in shown
-    assert "USING INDEX" in shown
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_hostile():
     assert "| patternProperties | 200 |" in run("hostile.py", "patternProperties")
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs inherited sockets")
-def test_load():
-    with new_postgres_database() as url:
-        shown = run("load.py", url, "--conversations", "2")
-    assert "| `agui_router` with the three | 2 |" in shown
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs fork")

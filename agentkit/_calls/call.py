@@ -33,6 +33,7 @@ RUN_KEY = "__agentkit_run"
 # In the metadata of a model call that a wrap hook makes for itself.
 ASIDE_KEY = "agentkit_aside"
 IN_REVIEW = "in_review"
+_ABOUT_A_CALL = ("tool_call_id", "name", "given_args")
 
 CANCELLED_UNRUN = "This call was cancelled before it ran."
 CANCELLED_OPEN = "This call was cancelled before its result arrived. It may have taken effect."
@@ -58,6 +59,10 @@ _UNANSWERED = {
     "expired": ("expired", EXPIRED),
     "withdrawn": ("cancelled", CANCELLED_UNRUN),
     "lost": ("cancelled", _LOST),
+    "joined": (
+        IN_REVIEW,
+        "This same call has gone to staff already. It was not run a second time.",
+    ),
 }
 
 # By `id`. A reply that is read back from a checkpoint is another object.
@@ -74,9 +79,10 @@ def note_new_replies(result: T) -> T:
 class Origin(NamedTuple):
     """Where a call comes from. Unlike its task's id, this outlasts `update_state` and a replay."""
 
-    place: str
+    key: str
     call: ToolCall
-
+    place: str = ""
+    """Like `key`, but the same after the history before its reply has been trimmed."""
     reply: AIMessage | None = None
     turn: str | None = None
 
@@ -86,13 +92,13 @@ class Origin(NamedTuple):
         call = calls[-1]
         ours = (n for n in reversed(range(len(messages))) if _proposes(messages[n], call))
         reply = messages[n] if (n := next(ours, None)) is not None else None
-        # A cached reply keeps its id, so the message before it counts too.
         ids = [m.id for m in (messages if n is None else messages[: n + 1])[-2:]]
-        parts = plain([call["id"], call["name"], call["args"]])
-        what = json.dumps(parts, sort_keys=True, ensure_ascii=False)
+        parts = plain([call["id"], call["name"], call["args"], calls.count(call)])
         # Half an emoji comes back from a checkpoint as "?".
-        name = ascii((str(thread_id), ids, what.encode(errors="replace"), calls.count(call)))
-        return cls(str(uuid5(NAMESPACE_OID, name)), call, reply, turn_of(messages))
+        what = json.dumps(parts, sort_keys=True, ensure_ascii=False).encode(errors="replace")
+        place = uuid5(NAMESPACE_OID, ascii((str(thread_id), ids[-1:], what)))
+        # A cached reply keeps its id, so the message before it counts too.
+        return cls(str(uuid5(place, ascii(ids))), call, str(place), reply, turn_of(messages))
 
     @property
     def is_new(self) -> bool:
@@ -105,18 +111,31 @@ class Origin(NamedTuple):
 
     @property
     def question_prefix(self) -> str:
-        return self.place.replace("-", "")[:28]
+        return self.key.replace("-", "")[:28]
 
     def find(self, store: ThreadStore, task_id: str = "") -> CallRecord | None:
         """Among the records that have been read. Older formats kept a call under its task's id."""
+        if self.delivered_key:
+            sent = store.matching(lambda r: self.call["id"] in (q.delivery_id for q in r.questions))
+            return store.records.get(self.delivered_key) or next(iter(sent), None)
+        if (record := store.records.get(self.key) or store.records.get(task_id)) or self.is_new:
+            return record
+        moved = store.matching(lambda record: record.place == self.place)
+        latest = max(moved, key=lambda record: record.checkpoint_id or "", default=None)
+        return latest or self._older(store, task_id)
 
-        def is_its(record: CallRecord) -> bool:
-            if self.delivered_key:
-                ids = [each.delivery_id for each in record.questions]
-                return record.key == self.delivered_key or self.call["id"] in ids
-            return self.place == record.place or record.key in (self.place, task_id)
-
-        return next(iter(store.matching(is_its)), None)
+    def _older(self, store: ThreadStore, task_id: str) -> CallRecord | None:
+        """Its task has changed since format 2, where only its questions said which call it was."""
+        about = self.call["id"], self.call["name"], self.call["args"]
+        asked = [q for r in store.matching(lambda r: not r.place) for q in r.questions]
+        its = [q for q in asked if tuple(map(q.asked.get, _ABOUT_A_CALL)) == about]
+        if not its or (last := max(its, key=lambda q: q.asked_at)).asked["task_id"] == task_id:
+            return None
+        key = last.asked.get("attempt_key", last.asked["task_id"])
+        record = store.records.setdefault(key, store.new_record(key, name=about[1], place=None))
+        same = (q for q in its if q.asked["task_id"] == last.asked["task_id"])
+        record.questions += [q for q in same if not record.question(q.id)]
+        return record
 
 
 def _proposes(message: Any, call: ToolCall) -> bool:
@@ -209,7 +228,7 @@ class Call:
     def _new_record(self) -> CallRecord:
         return CallRecord(
             thread_id=self.store.thread_id if self.store else str(self.task.thread_id),
-            key=self.origin.place,
+            key=self.origin.key,
             name=self.proposed["name"],
             proposed_args=plain(self.proposed["args"]),
             tool_call_id=self.proposed["id"],

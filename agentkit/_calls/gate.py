@@ -69,7 +69,7 @@ class Execution:
 
     def __init__(self, call: Call, name: str, parameters: Parameters) -> None:
         self._call, self._name, self._parameters = call, name, parameters
-        self.arguments = Arguments({}, {})
+        self.arguments = Arguments(call.proposed["args"], call.proposed["args"])
         self.is_valid = True
 
     def begin(self, sent: Mapping[str, Any], *, as_sent: bool = False) -> Steps[ToolResult | None]:
@@ -319,12 +319,15 @@ class Gate(ToolWatcher):
             return result
         except TaskResult as early:
             return self._result_in(early)
+        except OutcomeUnknownError as error:  # from a tool that no layer has put the gate on
+            ungated = Execution(call, call.proposed["name"], Parameters(request.tool))
+            return cast("ToolResult", (yield from ungated.end(None, error)))
         except Abort as abort:
             raise abort.args[0] from None
         finally:
             self._is_entered = False
             if plain_run:
-                yield blocking(plain_run.end)
+                yield blocking(plain_run.lock.release)
 
     def through(self, request: ToolCallRequest) -> Steps[ToolResult]:
         call, name = self.call, request.tool_call["name"]

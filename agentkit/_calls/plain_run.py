@@ -15,11 +15,11 @@ class PlainRun:
 
     def __init__(self, call: Call, store: ThreadStore) -> None:
         self._call, self._store = call, store
-        self._lock = store.lock_named(store.thread_id, call.record.key)
+        self.lock = store.lock_named(store.thread_id, call.record.key)
 
     def begin(self) -> Steps[None]:
         call, store, task = self._call, self._store, self._call.task
-        keys = [call.origin.place, task.task_id, str(call.origin.delivered_key)]
+        keys = [call.origin.key, call.origin.place, task.task_id, str(call.origin.delivered_key)]
         stored = None
         if upstream.is_resuming():
             config = upstream.config_at(upstream.graph_namespace(task), task.checkpoint_id)
@@ -30,18 +30,17 @@ class PlainRun:
         call.load(stored)
         if not call.has_history:
             return
-        self._lock = store.lock_named(store.thread_id, call.record.key)
-        yield from self._lock.acquire(f"The call to {call.proposed['name']!r}")
-        if call.record.attempt:  # which may have ended while this run waited
-            yield read
-            call.load(stored)
-        if call.record.is_started and not store.is_free:
-            raise ThreadBusyError(f"Thread {store.thread_id!r} is running for another caller.")
+        self.lock = store.lock_named(store.thread_id, call.record.key)
+        yield from self.lock.acquire(f"The call to {call.proposed['name']!r}")
         if question := call.record.awaited:
             yield from self._answer(question)
-
-    def end(self) -> None:
-        self._lock.release()
+        if call.record.attempt:  # another run's, which may be under way or have just ended
+            yield read
+            is_held = not store.is_free
+            yield read  # as its holder may have gone after the first one saw the attempt
+            call.load(stored)
+            if call.record.is_started and is_held:
+                raise ThreadBusyError(f"Thread {store.thread_id!r} is running for another caller.")
 
     def _answer(self, question: Question) -> Steps[None]:
         call, named = self._call, upstream.answers_by_id()

@@ -24,6 +24,11 @@ WRAP_HOOKS = ("wrap_model_call", "wrap_tool_call")
 HOOKS = (*NODE_HOOKS, *WRAP_HOOKS)
 
 _ABSENT = object()
+# How each hook returns a state key.
+_RETURNS = dict.fromkeys(NODE_HOOKS, "{%r: ...}") | {
+    "wrap_model_call": "ExtendedModelResponse(response, Command(update={%r: ...}))",
+    "wrap_tool_call": "Command(update={'messages': [result], %r: ...})",
+}
 
 
 def intercepted(middleware: Middleware, hooks: Collection[str], around: Any) -> dict[str, Any]:
@@ -183,7 +188,7 @@ class _CheckedCall:
             declare = "" if key in known else ", and declare the key in its state_schema"
             self._fail(
                 f"assigned state[{key!r}] in place, which LangGraph does not keep. Return "
-                f"{_how_to_return(self._hook, key)} instead{declare}."
+                f"{_RETURNS[self._hook] % key} instead{declare}."
             )
         # A key that the tool wrote is not this hook's doing either.
         for key in sorted(update.keys() - known - self._inner_keys, key=str):
@@ -234,14 +239,6 @@ def _update_in(result: Any) -> Mapping[str, Any]:
         parts = (dict([p]) if isinstance(p, tuple) else _update_in(p) for p in result)
         return {key: value for part in parts for key, value in part.items()}
     return result if isinstance(result, dict) else {}
-
-
-def _how_to_return(hook: str, key: str) -> str:
-    if hook == "wrap_model_call":
-        return f"ExtendedModelResponse(response, Command(update={{{key!r}: ...}}))"
-    if hook == "wrap_tool_call":
-        return f"Command(update={{'messages': [result], {key!r}: ...}})"
-    return f"{{{key!r}: ...}}"
 
 
 class ParallelWriteError(AgentConfigError, InvalidUpdateError):

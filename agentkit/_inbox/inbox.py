@@ -12,8 +12,15 @@ from agentkit import _errors as errors
 from agentkit._calls.answers import read_answer
 from agentkit._calls.arguments import InvalidArguments
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
-from agentkit._inbox.notifying import send_notifications
-from agentkit._inbox.reviews import Listed, Page, Reviews, can_approve, check_right, fill_a_seat
+from agentkit._inbox.reviews import (
+    Listed,
+    Page,
+    Reviews,
+    can_approve,
+    check_right,
+    fill_a_seat,
+    send_notifications,
+)
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import accepts, is_count, require

@@ -20,9 +20,7 @@ from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, delivery_id, timestamp
 
 # While a change of a table waits, as for a backup, so does every worker that uses it.
-_ALONE_ON_POSTGRES = (
-    "SELECT pg_advisory_xact_lock(7021786319997134196); SET LOCAL lock_timeout = '5s'"
-)
+_ALONE = "SELECT pg_advisory_xact_lock(7021786319997134196); SET LOCAL lock_timeout = '5s'"
 _FROM_FORMAT_2 = """
     INSERT INTO agentkit_threads (thread_id, agent, due_at, tries, updated_at, old_format)
     SELECT thread_id, agent, CASE WHEN due_at IS NOT NULL THEN :now END, tries, :now, 2
@@ -61,7 +59,7 @@ _OLD_TABLES = {"ledger": "updated_at", "questions": "asked_at", "runs": "1"}
 def set_up(connection: sqlalchemy.Connection, label: str) -> str:
     """In a transaction. Returns the ledger's id."""
     if connection.dialect.name == "postgresql":
-        connection.exec_driver_sql(_ALONE_ON_POSTGRES)
+        connection.exec_driver_sql(_ALONE)
     tables, found = sqlalchemy.inspect(connection).get_table_names(), None
     if "agentkit_schema" in tables:
         found = connection.exec_driver_sql("SELECT * FROM agentkit_schema").first()

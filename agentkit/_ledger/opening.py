@@ -57,7 +57,7 @@ def database_beside(saver: Any) -> Database:
     if storage == "sqlite":
         # This opens its connection, and raises if an async one is used from its own loop.
         saver.get_tuple(NO_THREAD)
-        _, (file,) = _ask(saver, _SQLITE_FILE)
+        _, file = _ask(saver, _SQLITE_FILE)
         # Nobody closes this ledger, and Windows cannot delete a file that is open.
         return Sqlite(Path(file).resolve(), poolclass=sqlalchemy.NullPool) if file else Memory()
     options = _options_of(saver)
@@ -69,34 +69,38 @@ def database_beside(saver: Any) -> Database:
 
 
 def _options_of(saver: Any) -> dict[str, Any]:
-    info, path = _ask(saver, _SEARCH_PATH)
-    options = info.get_parameters() | ({"password": info.password} if info.password else {})
+    options, path = _ask(saver, _SEARCH_PATH)
     if options.get("host"):
         options.pop("hostaddr", None)  # the name may lead elsewhere after a failover
     if isinstance(url := getattr(saver.conn, "conninfo", None), str):
-        options |= _read_options(url)  # a pool knows of every host, a connection of its own
+        # A pool knows of every host, a connection of its own.
+        given = _read_options(url) | (saver.conn.kwargs if type(saver.conn.kwargs) is dict else {})
+        options |= {key: given[key] for key in given.keys() & {"host", "hostaddr", "port"}}
     if path:
-        escaped = path[0].replace(" ", r"\ ")
+        escaped = path.replace(" ", r"\ ")
         options["options"] = f"{options.get('options', '')} -csearch_path={escaped}".strip()
-    return dict(options)
+    return options
 
 
-def _ask(saver: Any, query: str) -> tuple[Any, Any]:
-    """One of the checkpointer's own connections' details, and the first row that it answers."""
+def _ask(saver: Any, query: str) -> tuple[dict[str, Any], Any]:
+    """The options of one of the checkpointer's own connections, and the value that it answers."""
     is_a_pool = hasattr(saver.conn, "getconn")
     borrow = saver.conn.connection if is_a_pool else lambda: nullcontext(saver.conn)
 
-    async def ask_async() -> tuple[Any, Any]:
+    def told(connection: Any, rows: Any) -> tuple[dict[str, Any], Any]:
+        info = getattr(connection, "info", None)  # while it is ours: a pool may close it
+        options = info.get_parameters() | {"password": info.password or None} if info else {}
+        values = (v for row in rows for v in (row.values() if isinstance(row, dict) else row))
+        return options, next(values, None)
+
+    async def ask_async() -> tuple[dict[str, Any], Any]:
         async with saver.lock, borrow() as connection:
-            return connection, await (await connection.execute(query)).fetchall()
+            return told(connection, await (await connection.execute(query)).fetchall())
 
     if loop := getattr(saver, "loop", None):
-        connection, rows = asyncio.run_coroutine_threadsafe(ask_async(), loop).result(60)
-    else:
-        with saver.lock, borrow() as connection:
-            rows = connection.execute(query).fetchall()
-    first = [tuple(row.values() if isinstance(row, dict) else row) for row in rows]
-    return getattr(connection, "info", None), next(iter(first), None)
+        return asyncio.run_coroutine_threadsafe(ask_async(), loop).result(60)
+    with saver.lock, borrow() as connection:
+        return told(connection, connection.execute(query).fetchall())
 
 
 def _postgres(options: dict[str, Any]) -> Database:

@@ -20,15 +20,16 @@ _REQUEST = "查一下张三的订单，看看我这边几点了，再发邮件�
 _LOCAL_TIME = {"name": "get_local_time", "description": "Read the clock on the user's device."}
 
 
-def play_script() -> None:
+def play_script() -> int:
     model = ScriptedModel([terminal_reply], repeat=True)
     chat = Conversation(build_assistant(model, InMemorySaver()), "demo")
     print(f"\nYou: {_REQUEST}")
     _show_audit(_take_turn(chat, _REQUEST))
+    return 0
 
 
-def chat_freely(model: BaseChatModel) -> bool:
-    """Chat until input ends. Returns whether the last message was answered."""
+def chat_freely(model: BaseChatModel) -> int:
+    """Chat until input ends. Returns the exit status: 1 if the last message failed."""
     chat = Conversation(build_assistant(model, InMemorySaver()), "demo")
     print(f"Try: {_REQUEST}\nType 'exit' to leave and see the audit trail.")
     answered = True
@@ -40,7 +41,7 @@ def chat_freely(model: BaseChatModel) -> bool:
             print(printable(f"\nThat failed. {describe(error)}"))
             answered = False
     _show_audit(chat.cancel())
-    return answered
+    return 0 if answered else 1
 
 
 def _typed_messages() -> Iterator[str]:

@@ -40,12 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if options.web:
             return _serve(model, options.port, options.data)
-        if model is not None:
-            return 0 if chat_freely(model) else 1
-        play_script()
+        return play_script() if model is None else chat_freely(model)
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _serve(model: BaseChatModel | None, port: int, folder: Path) -> int:

@@ -237,11 +237,9 @@ def graph_input(agent: Graph, given: Messages, client_tools: ClientTools) -> dic
         raise AgentConfigError("send() got an empty message. To go on without one, call recover().")
     # A turn is known by its message's id before the graph would give it one.
     messages = [m if m.id else m.model_copy(update={"id": str(uuid4())}) for m in messages]
-    if client_tools is None:
-        return {"messages": messages}
-    definitions = checked_client_tools(agent, client_tools)
-    has_key = "client_tools" in agent.channels
-    return {"messages": messages, **({"client_tools": definitions} if has_key else {})}
+    definitions = None if client_tools is None else checked_client_tools(agent, client_tools)
+    is_declared = definitions is not None and "client_tools" in agent.channels
+    return {"messages": messages, **({"client_tools": definitions} if is_declared else {})}
 
 
 def checked_client_tools(agent: Graph, client_tools: object) -> list[Definition]:

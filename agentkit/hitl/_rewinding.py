@@ -38,8 +38,11 @@ def removed_from(view: ThreadView, message_id: str | None) -> list[BaseMessage]:
 
 
 def _proposed_in(messages: Sequence[BaseMessage]) -> list[tuple[str, object]]:
-    replies = (m for m in messages if isinstance(m, AIMessage))
-    own = (m for m in replies if marks.DELIVERY not in m.response_metadata)
+    own = (
+        m
+        for m in messages
+        if isinstance(m, AIMessage) and marks.DELIVERY not in m.response_metadata
+    )
     return [(call["name"], call["args"]) for reply in own for call in reply.tool_calls]
 
 

@@ -57,12 +57,8 @@ class GraphState:
     @cached_property
     def children(self) -> list[tuple[PregelTask, "GraphState"]]:
         # Until its task starts, a graph with a checkpointer of its own shows an earlier run.
-        nested = [
-            (task, task.state)
-            for task in self.open_tasks
-            if isinstance(task.state, StateSnapshot)
-            and (task.interrupts or self.checkpoint_id in _parents(task.state))
-        ]
+        found = ((t, t.state) for t in self.open_tasks if isinstance(t.state, StateSnapshot))
+        nested = [(t, s) for t, s in found if t.interrupts or self.checkpoint_id in _parents(s)]
         graphs: dict[str, Any] = dict(self.graph.get_subgraphs()) if nested else {}
         return [(task, GraphState(graphs[task.name], state)) for task, state in nested]
 
@@ -178,7 +174,7 @@ class ThreadView:
         keys = [key for q in shown for key in (q.id, q.other_id, q.asked.get("attempt_key", q.id))]
         if task.id in self.open_calls:
             origin = self.open_calls[task.id][0]
-            keys += [origin.place, str(origin.delivered_key)]
+            keys += [origin.key, origin.place, str(origin.delivered_key)]
         return keys
 
     @property

@@ -1,10 +1,13 @@
-"""Read a request to either router: who sent it, and its JSON."""
+"""What both routers share: who sent a request, its JSON, and the server that they run in."""
 
+import asyncio
 import inspect
 import json
 import re
-from collections.abc import Awaitable, Callable
+import signal
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
@@ -13,6 +16,7 @@ from pydantic_core import from_json
 
 from agentkit._errors import AgentConfigError
 from agentkit._text import explain, shorten
+from agentkit._upstream import NO_THREAD
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_VALUES = 500_000
@@ -88,3 +92,42 @@ def validated(model: type[Model], given: Any, prefix: str = "") -> Model:
         return model.model_validate(given)
     except ValidationError as error:
         raise HTTPException(422, prefix + shorten(explain(error).removeprefix(": "), 500)) from None
+
+
+# Where the routers run: the kind of checkpointer, and the shutdown.
+
+
+_is_async: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
+
+
+async def works_async(saver: Any) -> bool:
+    """Each checkpointer is tried once, since only a call can tell."""
+    if saver not in _is_async:
+        try:
+            await saver.aget_tuple(NO_THREAD)
+            _is_async[saver] = True
+        except NotImplementedError:
+            _is_async[saver] = False
+    return _is_async[saver]
+
+
+def uvicorn_server() -> Any:
+    """ASGI does not say when shutdown begins. Uvicorn's signal handler is its server's method."""
+    server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return server if hasattr(server, "should_exit") else None
+
+
+def is_shutting_down(server: Any) -> bool:
+    """At its limit of requests, Uvicorn only closes its listeners."""
+    has_closed = any(not listener.is_serving() for listener in getattr(server, "servers", ()))
+    return has_closed or bool(server and server.should_exit)
+
+
+async def wait_or_cancel(tasks: Collection[asyncio.Task[Any]], seconds: float) -> bool:
+    """Give the tasks that long to end, and cancel the rest. Returns whether all ended in time."""
+    late = (await asyncio.wait(tasks, timeout=seconds))[1] if tasks else set()
+    for task in late:
+        task.cancel()
+    if late:
+        await asyncio.wait(late, timeout=1)  # to let go of their threads
+    return not late

@@ -151,8 +151,7 @@ def assert_tool_calls(state: Turn | Mapping[str, Any], expected: Sequence[ToolCa
 
 
 def _lines(values: Mapping[str, Any]) -> list[str]:
-    text = "\n".join(f"{key}: {pprint.pformat(value)}" for key, value in values.items())
-    return text.splitlines()
+    return "\n".join(f"{key}: {pprint.pformat(each)}" for key, each in values.items()).splitlines()
 
 
 def _difference(title: str, expected: Sequence[str], actual: Sequence[str]) -> AssertionError:

@@ -100,7 +100,7 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
             gate.call.in_browser = True
             request = request.override(tool=tool)
         # Going through the handler lets inner middleware treat it like any other tool.
-        return gate.through(request) if tool or gate.call.has_history else pass_on(request)
+        return gate.through(request) if tool else super()._around_tool(request)
 
 
 def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:

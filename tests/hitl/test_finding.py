@@ -4,19 +4,20 @@ import asyncio
 import sqlite3
 import warnings
 from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from functools import partial
 from uuid import uuid4
 
 import aiosqlite
 import psycopg
 import pytest
 from langgraph.checkpoint.base import BaseCheckpointSaver
-from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.memory import InMemorySaver, PersistentDict
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from psycopg.rows import dict_row
-from psycopg_pool import AsyncConnectionPool, ConnectionPool
+from psycopg_pool import AsyncConnectionPool, ConnectionPool, NullConnectionPool
 
 from agentkit import AgentConfigError, Conversation, Inbox, Ledger, NotAllowedError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
@@ -130,6 +131,26 @@ def test_it_lies_in_the_checkpointers_own_schema():
         (saver := PostgresSaver(connection)).setup()
         Conversation(build(["好。"], checkpointer=saver), "t").send("你好")
         assert query(url, 'SELECT thread_id FROM "my shop".agentkit_threads') == [("t",)]
+
+
+def test_a_pools_own_options_win_over_its_url_though_it_keeps_no_connection():
+    with new_postgres_database() as named, new_postgres_database() as used:
+        options = AS_SAVERS_NEED | {"dbname": used.rpartition("/")[2]}
+        with NullConnectionPool(named, kwargs=options, open=True) as pool:
+            (saver := PostgresSaver(pool)).setup()
+            Conversation(build(["好。"], checkpointer=saver), "t").send("你好")
+        assert query(used, "SELECT thread_id FROM agentkit_threads") == [("t",)]
+
+
+def test_a_memory_saver_that_outlives_the_process_gets_no_ledger_in_memory(tmp_path):
+    (pay, paid), kept = payments(), partial(PersistentDict, filename=str(tmp_path / "kept"))
+    agent = build(
+        PAY, ApprovalMiddleware("pay"), tools=[pay], checkpointer=InMemorySaver(factory=kept)
+    )
+    plain = Plain("invoke", agent, uuid4().hex)
+    with pytest.raises(AgentConfigError, match="Add ledger="):
+        plain.resume(plain.send("付款").pending[0].approve())
+    assert paid == []
 
 
 def test_a_plain_run_that_asks_nothing_makes_no_ledger(tmp_path):

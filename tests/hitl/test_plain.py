@@ -9,6 +9,7 @@ from uuid import uuid4
 import langchain.agents
 import pytest
 from langchain.agents.middleware import AgentState, ToolCallLimitMiddleware, ToolRetryMiddleware
+from langchain_core.messages import RemoveMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -22,6 +23,7 @@ from agentkit import (
     create_agent,
     create_middleware,
 )
+from agentkit._calls.answers import read_answer
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.testing import ScriptedModel, tool_call
 from tests.hitl.bank import processes, race
@@ -180,6 +182,20 @@ def test_update_state_during_a_pause_changes_no_question_and_repeats_nothing(db,
     assert (till.paid, state["title"], len(entries(state))) == ([1, 2], "y", 3)
 
 
+@pytest.mark.parametrize("answer", ["approve", "reject"])
+def test_a_decision_outlasts_the_history_before_its_reply(mode, answer):
+    till = Till(mode)
+    plain = till.deploy(ApprovalMiddleware("pay"))
+    first, second = plain.send("1 2").pending
+    said = plain.resume(getattr(first, answer)()).state["messages"][0]
+    plain = till.deploy(ApprovalMiddleware({"pay": {"when": lambda request: False}}))
+    plain.update({"messages": [RemoveMessage(said.id)]})
+
+    assert [call.id for call in till.chat.pending()] == [second.id]
+    assert plain.resume(second.reject()).text == "好。"
+    assert till.paid == ([1] if answer == "approve" else [])
+
+
 def test_after_update_state_an_answer_with_no_id_is_taken_only_if_it_can_mean_one_call(mode):
     till, yes = Till(mode), Command(resume={"type": "approve"})
     plain = till.deploy(ApprovalMiddleware("pay"))
@@ -295,6 +311,28 @@ def test_of_many_clicks_at_once_one_decides(db):
         assert till.paid == ([5] if result.text == "已付5" else [])
 
 
+def test_a_click_that_loses_to_a_conversation_reports_no_unknown_outcome(monkeypatch):
+    till, in_tool, may_end = Till(), threading.Event(), threading.Event()
+    plain = till.deploy(ApprovalMiddleware("pay"))
+    (call,) = plain.send("5").pending
+    till.in_tool = lambda: (in_tool.set(), may_end.wait(60))
+
+    with ThreadPoolExecutor(1) as pool:
+
+        def overtaken(*args):
+            pool.submit(till.chat.resume, call.approve())
+            in_tool.wait(60)
+            return read_answer(*args)
+
+        monkeypatch.setattr("agentkit._calls.plain_run.read_answer", overtaken)
+        try:
+            with pytest.raises(ThreadBusyError):
+                plain.resume(call.approve())
+        finally:
+            may_end.set()
+    assert (till.paid, Inbox(till.agent, roles={}.get).unknown()) == ([5], [])
+
+
 @pytest.mark.slow
 def test_two_processes_get_the_same_click(bank):
     for _ in range(3):
@@ -332,9 +370,10 @@ def test_a_call_that_was_cut_off_is_unknown_and_the_inbox_lists_it(then):
 
 
 @pytest.mark.parametrize("through", ["chat", "plain"])
-def test_an_unknown_outcome_is_listed_though_nobody_was_asked(mode, through):
+@pytest.mark.parametrize("stack", [[ApprovalMiddleware({"pay": {"when": lambda _: False}})], []])
+def test_an_unknown_outcome_is_listed_though_nobody_was_asked(mode, through, stack):
     till = Till(mode)
-    plain = till.deploy(ApprovalMiddleware({"pay": {"when": lambda request: False}}))
+    plain = till.deploy(*stack)
     till.in_tool = raising(OutcomeUnknownError())
     (till.chat if through == "chat" else plain).send("5")
     inbox = Inbox(till.agent, roles={"li": ["staff"]}.get)

@@ -16,13 +16,14 @@ from langchain.agents.middleware import SummarizationMiddleware, ToolCallLimitMi
 import agentkit
 from agentkit import (
     Conversation,
+    Inbox,
     InvalidAnswerError,
     Ledger,
     OutcomeUnknownError,
     StaleAnswerError,
     create_agent,
 )
-from agentkit.middlewares import AuditMiddleware, ClientToolMiddleware
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.testing import ScriptedModel, tool_call
 from tests.hitl.bank import in_workflow
 from tests.inbox.shop import DAY, Shop
@@ -39,6 +40,23 @@ def test_update_state_leaves_a_half_approved_review_as_it_is(shop):
     Plain(shop.db.mode, shop.agent, shop.thread_id, wait=shop.db.wait).update({"messages": []})
     assert [each.id for each in shop.chat.pending()] == [call.id]
     assert (shop.approve("wang").outcome, shop.paid) == ("ok", [9000])
+
+
+@pytest.mark.parametrize(("decision", "payments_made"), [("approve", [5]), ("reject", [])])
+def test_a_call_that_joined_a_review_never_runs_by_itself(decision, payments_made):
+    (pay, paid), asks, call = payments(), [True], tool_call("pay", amount=5)
+    rule = {"reviewers": ["staff"], "detach": True, "when": lambda request: asks[0]}
+    script = [call, "已提交。", [call, tool_call("locate")], "好。", "好。"]
+    agent = build(script, ApprovalMiddleware({"pay": rule}), ClientToolMiddleware(), tools=[pay])
+    chat, inbox = Conversation(agent, "t", user="zhang"), Inbox(agent, roles={"li": ["staff"]}.get)
+    chat.send("付款")
+    (located,) = chat.send("再付一次", [LOCATE]).pending
+    inbox.decide(getattr(inbox.pending()[0], decision)(by="li"))
+    asks[0] = False
+    agent.update_state({"configurable": {"thread_id": "t"}}, {"messages": []})
+    chat.resume(located.result("上海"))
+    inbox.sweep()
+    assert (paid, len(inbox.history())) == (payments_made, 1)
 
 
 def test_a_limit_counts_a_detached_call_once(shop):

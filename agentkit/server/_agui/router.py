@@ -21,8 +21,7 @@ from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server._agui.request import check_ids, parse
 from agentkit.server._agui.run import Run
 from agentkit.server._exposure import Exposure
-from agentkit.server._http import Identify, call_with, identity_of, read_body
-from agentkit.server._runtime import works_async
+from agentkit.server._http import Identify, call_with, identity_of, read_body, works_async
 
 MAX_CONTEXT_CHARACTERS = 20_000
 # Each shows that the agent has one of the pack's layers around its model calls.

@@ -19,15 +19,14 @@ from agentkit._steps import Steps, blocking
 from agentkit._text import describe, to_json
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
-from agentkit.hitl._summarized import summarized_messages
 from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
 from agentkit.hitl._view import ThreadView
 from agentkit.server._agui.live_events import LiveEvents
 from agentkit.server._agui.request import Additions, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
-from agentkit.server._agui.transcript import Transcript
+from agentkit.server._agui.transcript import Transcript, summarized_messages
 from agentkit.server._exposure import Exposure, stored_messages
-from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel
+from agentkit.server._http import is_shutting_down, uvicorn_server, wait_or_cancel
 
 _NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
@@ -85,15 +84,11 @@ class Run(StreamingResponse):
                 self._thread.agent = self._thread.agent.with_config(callbacks=[self._tools])
                 self._show(await acall(self._thread, self._steps(), self._show))
             else:
-                await run_in_threadpool(self._work_blocking)
+                await run_in_threadpool(list, map(self._show, stream(self._thread, self._steps())))
         except Exception as error:
             self._emit(self._error_event(error))
         finally:
             self._loop.call_soon(self._outbox.put_nowait, None)
-
-    def _work_blocking(self) -> None:
-        for item in stream(self._thread, self._steps()):
-            self._show(item)
 
     def _steps(self) -> Steps[list[ui.BaseEvent]]:
         """Returns the closing events. They wait, so that the next request finds the thread free."""

@@ -125,9 +125,7 @@ class InboxUnknownCall(_Listed):
         return cls(**vars(call), cursor=_cursor(call.found_at, call.id))
 
 
-class InboxDecision(_Model):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class InboxDecision(_Model, extra="forbid", strict=True):
     id: str = Field(max_length=100)
     """The `id` of the review as the reviewer saw it."""
     type: Literal["approve", "edit", "reject", "respond"]
@@ -153,9 +151,7 @@ class InboxDecision(_Model):
         return Answer(self.id, "approval", value)
 
 
-class InboxResolution(_Model):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class InboxResolution(_Model, extra="forbid", strict=True):
     happened: bool
     """Whether the call took effect."""
     result: Any = None

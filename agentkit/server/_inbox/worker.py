@@ -13,7 +13,7 @@ from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
 from agentkit._steps import Steps, T, arun, run, users_loop
 from agentkit.hitl._running import start_task
-from agentkit.server._runtime import is_shutting_down, uvicorn_server, wait_or_cancel, works_async
+from agentkit.server._http import is_shutting_down, uvicorn_server, wait_or_cancel, works_async
 
 _POLL_SECONDS = 0.1
 

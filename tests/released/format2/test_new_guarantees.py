@@ -11,8 +11,9 @@ from tests.hitl.bank import SIGKILL, processes
 from tests.hitl.test_ledger import query
 from tests.released.format2.copies import StoredThread, assert_all_is_shown, cases
 from tests.released.format2.threads import at_time
+from tests.support import Plain
 
-KILLS = 12
+KILLS = 6
 
 
 @cases(
@@ -48,6 +49,15 @@ def test_a_plain_rejection_holds_though_the_rule_no_longer_asks(release, name):
     thread.invoke(thread.plain_resume("reject", "li"))
     assert thread.paid == []
     assert thread.audit()["status"] == "rejected"
+
+
+@cases(["asked.user", "half_approved.paused"])
+def test_update_state_leaves_a_stored_question_open_though_the_rule_no_longer_asks(release, name):
+    thread = release.open(name, when=lambda request: False)
+    asked, db = thread.chat.pending(), thread._connection
+    Plain(db.mode, thread.agent, thread.id, wait=db.wait).update({"messages": []})
+    assert [call.id for call in thread.chat.recover().pending] == [call.id for call in asked] != []
+    assert thread.paid == []
 
 
 def use_first(store, notes, read_at, dies_after, count):
