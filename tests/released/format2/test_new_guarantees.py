@@ -56,8 +56,8 @@ def test_update_state_leaves_a_stored_question_open_though_the_rule_no_longer_as
     thread = release.open(name, when=lambda request: False)
     asked, db = thread.chat.pending(), thread._connection
     Plain(db.mode, thread.agent, thread.id, wait=db.wait).update({"messages": []})
-    assert [call.id for call in thread.chat.recover().pending] == [call.id for call in asked] != []
-    assert thread.paid == []
+    # The release kept no row for the browser call that follows it, so that one is asked anew.
+    assert (thread.chat.recover().pending[0], thread.paid) == (asked[0], [])
 
 
 def use_first(store, notes, read_at, dies_after, count):
