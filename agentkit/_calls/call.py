@@ -122,7 +122,7 @@ class Origin(NamedTuple):
             return record
         moved = store.matching(lambda record: record.place == self.place)
         latest = max(moved, key=lambda record: record.checkpoint_id or "", default=None)
-        return latest or self._older(store, task_id)
+        return latest or (self._older(store, task_id) if task_id else None)
 
     def _older(self, store: ThreadStore, task_id: str) -> CallRecord | None:
         """Its task has changed since format 2, where only its questions said which call it was."""

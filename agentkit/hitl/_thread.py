@@ -199,10 +199,11 @@ class Thread:
         if not force:
             self.refuse_beside_a_plain_run()
         # A review or a deadline that only the checkpoint shows must be found by inbox and sweep.
+        # So must a question from format 2 that has been matched to its call.
         ours, known = (None, self.store.ledger_id()), self.store.matching(lambda r: r.version)
-        lost = (p for p in view.pauses if p.question.asked.get("ledger") in ours)
-        lost = (p for p in lost if p.question.is_for_staff or p.question.expires_at)
-        for record in (*known, *(pause.record for pause in lost if not pause.record.version)):
+        lost = (p.record for p in view.pauses if p.question.asked.get("ledger") in ours)
+        lost = (each for each in lost if each.for_staff or each.due_at or not each.place)
+        for record in (*known, *(each for each in lost if not each.version)):
             if record.is_live:
                 self.store.change(record, catch_up)
 

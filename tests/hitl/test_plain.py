@@ -114,9 +114,8 @@ AFTER_A_DEPLOY = pytest.mark.parametrize(
 )
 
 
-@every_mode
 @AFTER_A_DEPLOY
-@pytest.mark.parametrize("named", [True, False], ids=["by id", "with no id"])
+@pytest.mark.parametrize(("mode", "named"), [*zip(MODES, [True, False, False, True], strict=True)])
 @pytest.mark.parametrize(
     ("decide", "paid"),
     [

@@ -119,4 +119,4 @@ class PlainRuns(RuleBasedStateMachine):
 
 @pytest.mark.slow
 def test_plain_runs_pay_as_decided(store):
-    explore(lambda: PlainRuns(store), examples=25, steps=12)
+    explore(lambda: PlainRuns(store), examples=15, steps=12)

@@ -58,6 +58,9 @@ def test_update_state_leaves_a_stored_question_open_though_the_rule_no_longer_as
     Plain(db.mode, thread.agent, thread.id, wait=db.wait).update({"messages": []})
     # The release kept no row for the browser call that follows it, so that one is asked anew.
     assert (thread.chat.recover().pending[0], thread.paid) == (asked[0], [])
+    if name == "asked.user":
+        thread.chat.resume(asked[0].approve())
+        assert thread.paid == [5]
 
 
 def use_first(store, notes, read_at, dies_after, count):
