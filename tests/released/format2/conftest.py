@@ -9,11 +9,6 @@ from tests.released.format2.copies import SETTINGS, StoredThread, load, read  # 
 from tests.released.format2.threads import at_time  # noqa: E402
 
 
-def pytest_itemcollected(item):
-    """Many of these threads are meant to have no ledger."""
-    item.add_marker(pytest.mark.filterwarnings("ignore:.*with no ledger a crash"))
-
-
 @pytest.fixture(params=SETTINGS[:2])
 def release(request, tmp_path_factory):
     """`open(name)` loads one thread, and `connect()` the whole database. Call one, once."""
