@@ -10,9 +10,11 @@ from uuid import uuid4
 from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 from langchain_core.messages.utils import convert_to_messages
+from langchain_core.tools.base import TOOL_MESSAGE_BLOCK_TYPES
 from langgraph.types import Command, Overwrite
 
 from agentkit import _marks as marks
+from agentkit._text import to_json
 from agentkit._upstream import source_of
 
 ToolResult: TypeAlias = ToolMessage | Command[Any]
@@ -20,6 +22,9 @@ Pairs: TypeAlias = list[tuple[ToolCall, ToolMessage | None]]
 
 
 MEDIA_BLOCKS = ("image", "audio", "video", "file")
+# What a block may have beside its text or address. Any other key makes it a row of data.
+_BLOCK_KEYS = {"type", "text", "url", "file_id", "file", "image_url", "mime_type", "filename"}
+_BLOCK_KEYS |= {"index", "extras", "annotations", "citations", "cache_control", "detail"}
 
 
 def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
@@ -82,8 +87,38 @@ def result_for(call: ToolCall, text: str, status: str) -> ToolMessage:
     return ToolMessage(text, tool_call_id=call["id"] or "", name=call["name"], status=status)
 
 
+def holds_data(message: BaseMessage) -> bool:
+    """Whether a tool returned a list that LangChain took for content blocks, by `type` alone."""
+    parts = message.content
+    is_a_list = isinstance(message, ToolMessage) and isinstance(parts, list)
+    return is_a_list and (not parts or any(map(_is_a_row, parts)))
+
+
+def _is_a_row(part: Any) -> bool:
+    match part:
+        case {"base64": str()} | {"source": {"type": _}} | {"source_type": "base64" | "url" | "id"}:
+            return False
+        case (
+            {"type": "text", "text": str()}
+            | {"type": "image" | "file", "url": str()}
+            | {"type": "image" | "file", "file_id": str()}
+            | {"type": "file", "file": dict()}
+            | {"type": "image_url", "image_url": _}
+        ):
+            own_id = {"id"} if str(part.get("id") or "lc_").startswith("lc_") else set()
+            return bool(part.keys() - _BLOCK_KEYS - own_id)
+    return isinstance(part, dict) and part.get("type") in TOOL_MESSAGE_BLOCK_TYPES
+
+
+def readable(message: BaseMessage) -> BaseMessage:
+    """With a tool's data as JSON text, as LangChain writes any other list."""
+    if not holds_data(message):
+        return message
+    return message.model_copy(update={"content": to_json(message.content)})
+
+
 def media_in(message: BaseMessage) -> list[str]:
-    return [block["type"] for block in message.content_blocks if block["type"] in MEDIA_BLOCKS]
+    return [b["type"] for b in readable(message).content_blocks if b["type"] in MEDIA_BLOCKS]
 
 
 def reasoning_in(message: BaseMessage) -> str:

@@ -22,7 +22,7 @@ from .._errors import AgentConfigError, HookMistakeError, logger
 from .._json_schema import object_of
 from .._ledger import Ledger, checked_ledger, sql
 from .._ledger.record import DECISION_KEY, CallRecord, Question, empty_seats, move_clock
-from .._messages import ToolResult, with_call_ids
+from .._messages import ToolResult, readable, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls
 from .._options import is_plain_function
 from .._refusals import is_about_signatures
@@ -448,7 +448,7 @@ def _with_edit_notice(result: Any, call: Call, args: dict[str, Any]) -> Any:
     if not is_its_own or result.text.startswith(str(upstream.EDIT_NOTICE)):
         return result
     ran = f"Executed instead: {call.proposed['name']} with arguments {to_json(args)}."
-    notice, content = f"{upstream.EDIT_NOTICE} {ran}\n\nTool response:", result.content
+    notice, content = f"{upstream.EDIT_NOTICE} {ran}\n\nTool response:", readable(result).content
     if isinstance(content, str):
         content = f"{notice}\n{content}"
     else:

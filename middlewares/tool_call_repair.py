@@ -12,7 +12,7 @@ from langchain_core.messages.ai import AIMessageChunk
 
 from .. import _marks as marks
 from .. import _model_calls as model_calls
-from .._messages import error_message, media_in, pair_calls, signed_status, with_call_ids
+from .._messages import error_message, media_in, pair_calls, readable, signed_status, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
 from .._options import Placement, Placements, is_count, require
 from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
@@ -344,7 +344,7 @@ def _folded(history: Sequence[AnyMessage], keys: Collection[str]) -> Iterator[An
         elif is_left_out:
             endings.append(_ending_of(message))
         elif endings:
-            old, note = message.content, _NOTE.format(", ".join(endings))
+            old, note = readable(message).content, _NOTE.format(", ".join(endings))
             new = old + note if isinstance(old, str) else [*old, {"type": "text", "text": note}]
             message, endings = message.model_copy(update={"content": new}), []
         if not is_left_out:

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit import _marks as marks
-from agentkit._messages import reasoning_in
+from agentkit._messages import readable, reasoning_in
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
 from agentkit.hitl._view import ThreadView
@@ -44,7 +44,7 @@ class Exposure:
         """A message's text, without a note on an edit, what staff wrote, or an exception."""
         if plainly := _instead_of_note(message.response_metadata.get(marks.OUTCOME)):
             return plainly
-        text = str(message.text)
+        text = str(readable(message).text)
         # By its mark, as a tool could write these words.
         if marks.EDITED in message.response_metadata:
             text = text.split("\n\nTool response:", 1)[-1].removeprefix("\n")

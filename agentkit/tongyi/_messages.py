@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, SystemMessage, ToolMessage
 from langchain_core.messages.utils import convert_to_openai_messages
 
-from agentkit._messages import MEDIA_BLOCKS, reasoning_in
+from agentkit._messages import MEDIA_BLOCKS, readable, reasoning_in
 from agentkit.tongyi._errors import QwenInvalidRequestError
 
 PROVIDER = "tongyi"
@@ -101,7 +101,7 @@ def _content(message: BaseMessage, position: int, newest: int, images_from: int)
 
 def pieces_of(message: BaseMessage) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Yield each piece of the content with its kind. One block can hold both media and text."""
-    for standard in message.content_blocks:
+    for standard in readable(message).content_blocks:
         # DashScope's own shape, {"image": url}, is a non-standard block to LangChain.
         block: Any = standard["value"] if standard["type"] == "non_standard" else standard
         named = str(block.get("type") or "unknown")

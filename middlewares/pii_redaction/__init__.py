@@ -14,6 +14,7 @@ from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse,
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel
 
+from ..._messages import holds_data
 from ..._model_calls import ModelSteps, WrapsModelCalls, with_state
 from ..._options import Placement, Placements, require_function
 from ..._refusals import is_signed_thought
@@ -240,6 +241,8 @@ def _rewrite_message(message: M, rewrite: Rewrite) -> M:
 
 def _rewrite_content(message: BaseMessage, rewrite: Rewrite, *, thoughts: bool) -> Any:
     """Only a reply's signed thoughts, or only the rest."""
+    if holds_data(message):  # a row's "id" or "url" is text like any other
+        return _rewrite_data(message.content, rewrite)
     if not isinstance(message, AIMessage) or isinstance(message.content, str):
         return message.content if thoughts else _rewrite_blocks(message.content, rewrite)
     return [

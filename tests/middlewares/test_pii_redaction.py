@@ -79,6 +79,17 @@ def test_streamed_tokens_show_placeholders_and_the_turn_the_real_value():
     assert turn.text == PHONE
 
 
+def test_rows_that_have_a_blocks_type_are_redacted_as_data():
+    @tool
+    def files() -> list:
+        """List."""
+        return [{"type": "file", "id": PHONE, "url": f"/{EMAIL}", "size": 3}]
+
+    model = ScriptedModel([tool_call("files"), "好。"])
+    Conversation(build(model, PIIRedactionMiddleware(), tools=[files]), "t").send("列出")
+    assert len(placeholders(model.prompts[1])) == 2
+
+
 @pytest.mark.parametrize(
     "mangle",
     [str.lower, lambda p: p[1:-1], lambda p: f"【{p[1:-1]}】", lambda p: p.replace("_", "\\_")],

@@ -128,3 +128,23 @@ def test_the_pack_has_the_schemas_that_langgraphs_server_shows():
     agent = Site([]).agent
     assert "client_tools" in agent.get_input_jsonschema()["properties"]
     assert "audit" in agent.get_output_jsonschema()["properties"]
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+@pytest.mark.parametrize("rows", [[], [{"type": "file", "name": "报告.pdf"}]])
+def test_a_list_that_langchain_takes_for_blocks_is_shown_as_data(rows, is_edited):
+    @tool
+    def files(folder: str) -> list:
+        """List."""
+        return rows
+
+    rules = "files" if is_edited else "pay"
+    site = Site([tool_call("files", folder="a"), "好。"], tools=[files], rules=rules)
+    events = site.post(body(user("列出")))
+    if is_edited:
+        answer = resolved(
+            events.outcome["interrupts"][0], approved=True, editedArgs={"folder": "b"}
+        )
+        events = site.post(body(resume=[answer]))
+    (live,) = events.of("TOOL_CALL_RESULT")
+    assert json.loads(live["content"]) == json.loads(events.messages[2]["content"]) == rows
