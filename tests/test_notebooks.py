@@ -21,6 +21,8 @@ LESSONS = {
     "00_tour": ["approve by li", "09:30"],
     "01_first_agent": ["get_sights({'city': '北京'})", "杭州今天|"],
     "02_six_hooks": [
+        "1.wrap_tool_call(get_weather) 2.wrap_tool_call(get_weather)",
+        "raised TimeoutError cache.wrap_model_call",
         "Model calls: 5\nKeys returned: ['messages']",
         "今天有小雨。",
         "small ['get_weather'] ['messages']",
@@ -31,6 +33,7 @@ LESSONS = {
         "assigned state['my_dict'] in place",
         "Counter: 9\nAnswer: 查到了。【气象台】",
         "1 B 1 2 A 1 3 before_model 1",
+        "→ messages, counter, trace",
         "has no reducer",
         "['西安', '兰州']",
     ],

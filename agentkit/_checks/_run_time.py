@@ -138,7 +138,7 @@ class _CheckedCall:
             # What the tool did to the state is not this hook's doing.
             for key in self._assigned() - assigned:
                 self._before[key] = self._state.get(key, _ABSENT)
-        self._inner_keys = set(_update_in(inner))
+        self._inner_keys = set(update_in(inner))
         if self._hook == "wrap_tool_call":
             self._owes_message = message_in(inner, self._subject.tool_call["id"]) is not None
         return inner
@@ -154,7 +154,7 @@ class _CheckedCall:
         finally:
             self._mark(aside=False)
         self._check_nothing_was_swallowed()
-        update = _update_in(result)
+        update = update_in(result)
         self._check_keys(update)
         self._check_jump(update.get("jump_to"))
         if self._hook == "wrap_tool_call":
@@ -230,13 +230,13 @@ class _CheckedCall:
         raise HookMistakeError(f"{self._middleware.name}.{self._hook} {problem}")
 
 
-def _update_in(result: Any) -> Mapping[str, Any]:
+def update_in(result: Any) -> Mapping[str, Any]:
     if isinstance(result, ExtendedModelResponse):
         result = result.command
     if isinstance(result, Command):
         result = None if result.graph else result.update
     if isinstance(result, list | tuple):
-        parts = (dict([p]) if isinstance(p, tuple) else _update_in(p) for p in result)
+        parts = (dict([p]) if isinstance(p, tuple) else update_in(p) for p in result)
         return {key: value for part in parts for key, value in part.items()}
     return result if isinstance(result, dict) else {}
 

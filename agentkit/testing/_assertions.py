@@ -3,22 +3,33 @@
 import difflib
 import pprint
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, cast
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-from langchain_core.messages import AIMessage, ToolCall
+from langchain_core.messages import AIMessage, BaseMessage, ToolCall
 from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 
 from agentkit import AgentConfigError, create_middleware
-from agentkit._checks._run_time import HOOKS, NODE_HOOKS, WRAP_HOOKS, intercepted
+from agentkit._checks._run_time import HOOKS, NODE_HOOKS, WRAP_HOOKS, intercepted, update_in
 from agentkit._steps import Steps, pass_on
 from agentkit._text import printable
 from agentkit._upstream import Middleware, StandIn
 from agentkit.hitl import Turn
 
+__tracebackhide__ = True  # pytest then points at the caller's line
+
+# Only the borders have a color, so that the picture can be read in any theme.
+_BOX = "margin:3px;padding:2px 8px;border-radius:6px;overflow-wrap:anywhere;border:1px solid "
+_BORDERS = {"wrap_model_call": "#d9822b", "wrap_tool_call": "#2e9e6b"}
+
 
 class HookRecorder:
     """Notes each hook as it runs, in memory, for `assert_hook_order`.
+
+    As the last value of a notebook cell it draws the run: a box for each hook, around the hooks
+    that ran inside it, with the state keys that it wrote.
 
     Attributes:
         events: Such as `"A.before_model"`; a wrap hook gives two, ending `:enter` and `:exit`.
@@ -32,15 +43,23 @@ class HookRecorder:
 
     def __init__(self) -> None:
         self.events: list[str] = []
+        # The classes stop Jupyter from typesetting text between two dollar signs.
+        self._picture = Element("div", {"class": "tex2jax_ignore mathjax_ignore"})
+        # Parallel calls each have a context, so a hook finds the box that it really runs in.
+        self._outer_box = ContextVar("box", default=self._picture)
+
+    def _repr_html_(self) -> str:
+        return tostring(self._picture, encoding="unicode", method="html")
 
     def watch(self, middleware: Middleware) -> Middleware:
         """A stand-in for `middleware` that records its hooks. The original is not changed."""
 
-        def record(hook: str, _: object) -> Steps[Any]:
+        def record(hook: str, subject: Any) -> Steps[Any]:
             event, wraps = f"{middleware.name}.{hook}", hook in WRAP_HOOKS
             self.events.append(f"{event}:enter" if wraps else event)
+            label = f"{event}({subject.tool_call['name']})" if hook == "wrap_tool_call" else event
             try:
-                return (yield pass_on)
+                return (yield from self._draw(hook, label))
             finally:
                 if wraps:
                     self.events.append(f"{event}:exit")
@@ -48,11 +67,41 @@ class HookRecorder:
         methods = intercepted(middleware, HOOKS, record)
         return cast("Middleware", StandIn(middleware, methods, middleware.__class__))
 
+    def _draw(self, hook: str, label: str) -> Steps[Any]:
+        style = _BOX + _BORDERS.get(hook, "#4c8dd6;display:inline-block")
+        # Quotes still show their nesting where styles are stripped, as on GitHub.
+        box = SubElement(self._outer_box.get(), "blockquote", style=style)
+        box.text, outcome = printable(label), SubElement(box, "b")
+        token, inner_writes = self._outer_box.set(box), {}
+
+        def around_handler(request: Any) -> Steps[Any]:
+            inner_writes.update(_writes(inner := (yield request)))
+            return inner
+
+        try:
+            result = yield around_handler
+            keys = [key for key, value in _writes(result).items() if inner_writes.get(key) != value]
+            outcome.text = printable(f" → {', '.join(keys)}") if keys else ""
+            return result
+        except Exception as error:
+            outcome.text = f" raised {type(error).__name__}"
+            raise
+        finally:
+            self._outer_box.reset(token)
+
     def probe(self, name: str) -> Middleware:
         """A middleware with all six hooks, which does nothing but record them under `name`."""
         hooks: dict[str, Any] = dict.fromkeys(NODE_HOOKS, lambda state, runtime: None)
         hooks |= dict.fromkeys(WRAP_HOOKS, pass_on)
         return self.watch(create_middleware(name, **hooks))
+
+
+def _writes(result: Any) -> dict[str, str]:
+    """What a result writes to each state key. As text, since a hook may go on to edit it."""
+    response = getattr(result, "model_response", result)
+    messages = [response] if isinstance(response, BaseMessage) else getattr(response, "result", [])
+    writes = ({"messages": messages} if messages else {}) | dict(update_in(result))
+    return {str(key): repr(value) for key, value in writes.items()}
 
 
 def assert_hook_order(
@@ -70,7 +119,6 @@ def assert_hook_order(
         assert_hook_order(recorder, ["B.after_model", "A.after_model"], only="after_model")
         ```
     """
-    __tracebackhide__ = True
     if only is not None and only not in HOOKS:
         raise AgentConfigError(f"`only` takes one of {', '.join(HOOKS)}, not {only!r}.")
     events = [e for e in recorder.events if only in (None, e.rpartition(".")[2].partition(":")[0])]
@@ -90,7 +138,6 @@ def assert_state(state: Turn | Mapping[str, Any], expected: Mapping[str, Any]) -
         assert_state(turn, {"count": 2})
         ```
     """
-    __tracebackhide__ = True
     values = state.state if isinstance(state, Turn) else state
     actual = {key: values[key] for key in expected if key in values}
     if actual != dict(expected):
@@ -114,7 +161,6 @@ def assert_state_merges(
         assert_state_merges(CountState, [{"count": 1}, {"count": 2}], {"count": 3})
         ```
     """
-    __tracebackhide__ = True
     graph: Any = StateGraph(state_schema)
     if lost := sorted({key for update in updates for key in update} - graph.channels.keys()):
         raise AssertionError(f"{state_schema.__name__} does not declare {lost}, so they are lost.")
@@ -141,7 +187,6 @@ def assert_tool_calls(state: Turn | Mapping[str, Any], expected: Sequence[ToolCa
         assert_tool_calls(turn, [tool_call("get_weather", city="北京")])
         ```
     """
-    __tracebackhide__ = True
     messages = (state.state if isinstance(state, Turn) else state)["messages"]
     made = [call for m in messages if isinstance(m, AIMessage) for call in m.tool_calls]
     wanted, got = ([(c["name"], c["args"]) for c in calls] for calls in (expected, made))

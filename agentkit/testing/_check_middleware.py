@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Annotated, Any
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ToolCallRequest
-from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.types import Command, interrupt
+from langgraph.types import interrupt
 
 from agentkit import AgentConfigError, Conversation, create_agent, create_middleware
-from agentkit import _marks as marks
-from agentkit._messages import every_call
+from agentkit._messages import every_call, with_update
 from agentkit._steps import Steps, pass_on, users_function
 from agentkit._text import describe, plain, printable, shorten
 from agentkit._upstream import Graph, Middleware
 from agentkit.hitl import Answer, PendingCall, Turn
+from agentkit.testing._checked_tool import CheckedTool, GivenTool
 from agentkit.testing._scripted_model import FixedReply, ScriptedModel, tool_call
 
 Factory = Callable[[], Middleware | Sequence[Middleware]]
@@ -31,16 +32,21 @@ _MAX_ROUNDS = 10
 _TOOLS_QUESTION = "Which topic should check_middleware look up?"
 _ASKING = re.compile(r"Look up \[(.*?)\]")
 _CONFIRMATIONS = 3
+_TOPICS = ("apples", "pears")
 
 
-def check_middleware(factory: Factory, *, context: Any = None, answer: Any = "yes") -> None:
+def check_middleware(
+    factory: Factory, *, tools: Sequence[GivenTool] = (), context: Any = None, answer: Any = "yes"
+) -> None:
     """Run a middleware through eight situations in real agents, and say which of them broke.
 
-    The agent has one tool, `lookup(topic)`. Approvals are granted. Refusing a call is no fault,
-    but a warning names the checks in which the tool never ran.
+    The agent has your `tools`, or else one, `lookup(topic)`. Approvals are granted. Refusing a
+    call is no fault, but a warning names the checks in which the tool never ran.
 
     Args:
         factory: Makes a new middleware, or a list of them, each time it is called.
+        tools: Each goes through every situation, and **really runs**, about twenty times. Its
+            arguments are made up from its schema; `(tool, {"amount": 500})` gives some or all.
         context: The runtime context, if the middleware needs one.
         answer: What the middleware's own `interrupt()` calls return.
 
@@ -60,24 +66,26 @@ def check_middleware(factory: Factory, *, context: Any = None, answer: Any = "ye
         )
     broken: dict[str, Exception] = {}
     unreached = []
-    for name, (check, modes) in _CHECKS.items():
-        looked_up = []
+    own = [CheckedTool(each) for each in tools or [lookup]]
+    for tool, (situation, (check, all_modes)) in product(own, _CHECKS.items()):
+        name = f"{situation} of {tool.name}({tool.args(_TOPICS[0])})" if tools else situation
+        modes, reached = [m for m in all_modes if tool.runs_sync or m.startswith("a")], False
         try:
             for mode in modes:
-                check(agent := _TestAgent(factory, context, answer, mode))
-                looked_up += agent.looked_up
+                check(agent := _TestAgent(factory, context, answer, mode, own, tool))
+                reached |= agent.starts > 0 and "error" not in agent.statuses
         except Exception as error:
             reason = str(error) if isinstance(error, _Broke) else describe(error)
-            broken[f"- {name}{f' ({mode})' if len(modes) > 1 else ''}: {reason}"] = error
-        if not looked_up:
+            broken[f"- {name}{f' ({mode})' if len(all_modes) > 1 else ''}: {reason}"] = error
+        if modes and not reached:
             unreached.append(name)
     if broken:
-        report = "\n".join([f"{len(broken)} of {len(_CHECKS)} checks broke:", *broken])
+        report = "\n".join([f"{len(broken)} of {len(_CHECKS) * len(own)} checks broke:", *broken])
         raise AssertionError(printable(report)) from next(iter(broken.values()))
     if unreached:
         warnings.warn(
             f"The tool never ran in: {', '.join(unreached)}. Those checks prove little until the "
-            "middleware lets `lookup` through; pass it a `context` or an `answer` that does.",
+            "middleware lets it through; pass it a `context`, an `answer` or arguments that do.",
             stacklevel=2,
         )
 
@@ -96,19 +104,24 @@ class _Notes(AgentState[Any]):
 
 @dataclass
 class _TestAgent:
-    """The user's text lists topics, and the model calls `lookup` on each. Three topics are cues:
+    """The user's text lists topics, and the model calls the tool once for each.
 
-    `pause` interrupts, `fail` raises, and `command` makes inner middleware return a `Command`.
+    The innermost middleware acts out `cue` for the tool: `pause` interrupts, `fail` raises, and
+    `command` returns a `Command`.
     """
 
     factory: Factory
     context: Any
     hooks_answer: Any
     mode: str
+    tools: list[CheckedTool]
+    called: CheckedTool
 
     def __post_init__(self) -> None:
-        self.model = ScriptedModel([_reply], repeat=True)
-        self.looked_up: list[str] = []
+        self.model = ScriptedModel([self._reply], repeat=True)
+        self.cue, self.starts = "", 0
+        self.statuses: list[str] = []
+        self.tool_mixes_topics = False  # as one that lists its records does
         # A check that needs two calls to overlap makes them meet here.
         self.meeting = threading.Barrier(1)
         self._saver = InMemorySaver()
@@ -116,20 +129,16 @@ class _TestAgent:
 
     def rebuild(self) -> None:
         made = self.factory()
-        hooks: dict[str, Any] = {"wrap_model_call": pass_on, "wrap_tool_call": _note}
+        hooks: dict[str, Any] = {"wrap_model_call": pass_on, "wrap_tool_call": self._act}
         inner = create_middleware("check_middleware", state_schema=_Notes, **hooks)
         stack = [*(made if isinstance(made, Sequence) else [made]), inner]
-        agent = create_agent(self.model, [self.lookup], middleware=stack, checkpointer=self._saver)
+        tools = [each.tool for each in self.tools]
+        agent = create_agent(self.model, tools, middleware=stack, checkpointer=self._saver)
         self._agent: Graph = agent.with_config(recursion_limit=200)
 
-    def lookup(self, topic: str) -> str:
-        """Look up a topic."""
-        self.looked_up.append(topic)
-        with suppress(threading.BrokenBarrierError):  # the other call may have been refused
-            self.meeting.wait(_SECONDS_TO_MEET)
-        if topic == "fail":
-            raise _ToolFailure("the lookup failed on purpose")
-        return f"About {interrupt(_TOOLS_QUESTION) if topic == 'pause' else topic}."
+    def start(self, cue: str = "") -> Turn:
+        self.cue = cue
+        return self.run("send", "Look up [apples]")
 
     def run(self, action: str, *args: Any, thread_id: str = "check") -> Turn:
         """Send or resume, then say yes to every question but the tool's."""
@@ -142,10 +151,32 @@ class _TestAgent:
 
     def observe(self) -> dict[str, str]:
         """Make one call, and return the state, private keys included, and all the model got."""
-        _results(self.run("send", "Look up [apples]"))
+        _require_end(self.start())
         state = self._agent.get_state({"configurable": {"thread_id": "check"}}).values
         seen = {"state": state, "prompts": self.model.prompts, "tools": self.model.offered_tools}
         return dict(_leaves(seen))
+
+    def _reply(self, prompt: list[BaseMessage]) -> FixedReply:
+        # Middleware may put messages of its own around the user's, even examples with tool results.
+        for message in reversed(prompt):
+            if isinstance(message, ToolMessage):
+                break
+            if isinstance(message, HumanMessage) and (asked := _ASKING.search(message.text)):
+                return [tool_call(self.called.name, self.called.args(t)) for t in asked[1].split()]
+        return "Done."
+
+    def _act(self, request: ToolCallRequest) -> Steps[Any]:
+        self.starts += 1
+        with suppress(threading.BrokenBarrierError):  # the other call may have been refused
+            yield lambda: self.meeting.wait(_SECONDS_TO_MEET)
+        if self.cue == "fail":
+            raise _ToolFailure("the tool failed on purpose")
+        if self.cue == "pause":
+            interrupt(_TOOLS_QUESTION)
+        result = yield request
+        self.statuses.append(getattr(result, "status", "success"))
+        self.tool_mixes_topics |= _holds_another_topic(repr(result), request.tool_call)
+        return with_update(result, {"check_notes": ["kept"]}) if self.cue == "command" else result
 
     def _yes(self, call: PendingCall) -> Answer:
         match call.value:
@@ -165,33 +196,21 @@ async def _awaited(result: Any) -> Any:
     return [item async for item in result] if hasattr(result, "__aiter__") else await result
 
 
-def _reply(prompt: list[BaseMessage]) -> FixedReply:
-    # Middleware may put messages of its own around the user's, even examples with tool results.
-    for message in reversed(prompt):
-        if isinstance(message, ToolMessage):
-            break
-        if isinstance(message, HumanMessage) and (asked := _ASKING.search(message.text)):
-            return [tool_call("lookup", topic=topic) for topic in asked[1].split()]
-    return "Done."
+def lookup(topic: str) -> str:
+    """Look up a topic."""
+    return f"About {topic}."
 
 
-def _note(request: ToolCallRequest) -> Steps[Any]:
-    result = yield request
-    if request.tool_call["args"].get("topic") != "command":
-        return result
-    return Command(update={"messages": [result], "check_notes": ["kept"]})
+def _holds_another_topic(text: str, call: ToolCall) -> bool:
+    return any(topic in text and topic not in repr(call["args"]) for topic in _TOPICS)
 
 
-def _results(turn: Turn) -> dict[str, ToolMessage]:
-    """Each topic's result, in a run that must be over."""
+def _require_end(turn: Turn) -> None:
     if turn.pending:
         raise _Broke(f"the run is still paused at {turn.pending[0].name!r}")
-    results = {}
     for call, result in every_call(turn.state["messages"]):
         if result is None:
             raise _Broke(f"the call to {call['name']!r} got no result")
-        results[call["args"].get("topic", "")] = result
-    return results
 
 
 def _one_call(agent: _TestAgent) -> None:
@@ -230,50 +249,44 @@ def _leaves(value: Any, place: str = "") -> Iterator[tuple[str, str]]:
 
 def _parallel_calls(agent: _TestAgent) -> None:
     agent.meeting = threading.Barrier(2)
-    results = _results(agent.run("send", "Look up [apples pears]"))
-    for topic, other in (("apples", "pears"), ("pears", "apples")):
-        if topic in results and other in results[topic].text:
+    _require_end(turn := agent.run("send", "Look up [apples pears]"))
+    for call, result in every_call(turn.state["messages"]):
+        if result and _holds_another_topic(result.text, call) and not agent.tool_mixes_topics:
             raise _Broke("one call's result holds the other's data; is it kept on `self`?")
 
 
 def _pause(agent: _TestAgent) -> None:
-    turn = agent.run("send", "Look up [pause]")
+    turn = agent.start("pause")
     if turn.pending:
         agent.rebuild()
-        turn = agent.run("resume", *(call.answer("plums") for call in turn.pending))
-        if len(agent.looked_up) < 2:
-            raise _Broke("after a restart the answer never reached the tool")
-        _results(turn)
-        return
-    # ApprovalMiddleware ends an approved tool that pauses itself, and says so on the result.
-    was_ended = any(marks.OUTCOME in result.response_metadata for result in _results(turn).values())
-    if agent.looked_up and not was_ended:
-        raise _Broke("the tool paused, but the run did not")
+        turn = agent.run("resume", *(call.answer("yes") for call in turn.pending))
+    if agent.starts == 1:
+        raise _Broke("the tool paused, but did not go on with its answer after a restart")
+    _require_end(turn)
 
 
 def _raising_tool(agent: _TestAgent) -> None:
     try:
-        _results(agent.run("send", "Look up [fail]"))
+        _require_end(agent.start("fail"))
     except Exception as error:
         if not isinstance(error, _ToolFailure) and not isinstance(error.__cause__, _ToolFailure):
             raise
 
 
 def _inner_command(agent: _TestAgent) -> None:
-    turn = agent.run("send", "Look up [command]")
-    _results(turn)
-    if agent.looked_up and turn.state.get("check_notes") != ["kept"]:
+    _require_end(turn := agent.start("command"))
+    if agent.statuses and turn.state.get("check_notes") != ["kept"]:
         raise _Broke("the state update of an inner Command was lost or repeated")
 
 
 def _two_threads(agent: _TestAgent) -> None:
-    agent.meeting, topics = threading.Barrier(2), ("apples", "pears")
+    agent.meeting = threading.Barrier(2)
     with ThreadPoolExecutor(2) as pool:
-        turns = list(pool.map(lambda t: agent.run("send", f"Look up [{t}]", thread_id=t), topics))
+        turns = list(pool.map(lambda t: agent.run("send", f"Look up [{t}]", thread_id=t), _TOPICS))
     for turn in turns:
-        _results(turn)
+        _require_end(turn)
     for seen in (*(turn.state for turn in turns), *agent.model.prompts):
-        if all(topic in repr(seen) for topic in topics):
+        if all(topic in repr(seen) for topic in _TOPICS) and not agent.tool_mixes_topics:
             raise _Broke("one thread's data reached the other; is it kept on `self`?")
 
 

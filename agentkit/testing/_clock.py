@@ -1,12 +1,12 @@
 """Test deadlines, reminders and retries without sleeping."""
 
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Self
 
 from agentkit._ledger.record import move_clock
 
 
-class Clock:
+class Clock(AbstractContextManager["Clock"]):
     """Moves on the time that `Conversation` and `Inbox` go by, in this process, until it is left.
 
     Example:
@@ -28,9 +28,6 @@ class Clock:
         """
         move_clock(by)
         self._moved += by
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.advance(-self._moved)

@@ -1,13 +1,17 @@
 import re
-from typing import Annotated
+from datetime import date
+from typing import Annotated, Literal
 from uuid import uuid4
 
 import langchain.agents.middleware as lc
 import pytest
 from langchain.agents.middleware.types import OmitFromSchema
+from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.tools import StructuredTool
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command, interrupt
+from pydantic import BaseModel, Field
 
 from agentkit import AgentConfigError, create_middleware
 from agentkit.middlewares import (
@@ -15,8 +19,11 @@ from agentkit.middlewares import (
     AuditMiddleware,
     ClientToolMiddleware,
     HookTraceMiddleware,
+    ToolCacheMiddleware,
+    ToolPolicyMiddleware,
 )
 from agentkit.testing import check_middleware
+from tests.support import pass_on, payments
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -212,3 +219,122 @@ def test_a_sync_only_hook_fails_the_async_checks():
 def test_it_wants_a_factory():
     with pytest.raises(AgentConfigError, match="lambda"):
         check_middleware(AuditMiddleware())
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        lambda: [AuditMiddleware(), ApprovalMiddleware("pay")],
+        lambda: lc.HumanInTheLoopMiddleware({"pay": True}),
+        lambda: [ToolPolicyMiddleware(lambda name, _: name == "pay"), ToolCacheMiddleware("pay")],
+    ],
+    ids=["approval", "batched approval", "policy and cache"],
+)
+def test_own_tools_really_run_behind_rules_that_name_them(factory):
+    pay, paid = payments()
+    check_middleware(factory, tools=[(pay, {"amount": 500})])
+    assert set(paid) == {500}
+    assert 10 <= len(paid) <= 30
+
+
+def test_a_fault_that_only_one_tool_meets_is_found_and_names_the_call():
+    def hook(request):
+        is_large = request.tool_call["name"] == "pay" and request.tool_call["args"]["amount"] > 100
+        return (yield from swallows_pauses(request) if is_large else pass_on(request))
+
+    pay, _ = payments()
+    with pytest.raises(AssertionError) as caught:
+        check_middleware(wrapping(hook), tools=[pay, (pay, {"amount": 500})])
+    title, line = str(caught.value).splitlines()
+    assert title == "1 of 16 checks broke:"
+    assert line.startswith("- pause and restart of pay({'amount': 500}) (invoke): ")
+
+
+class Address(BaseModel):
+    city: str
+    floor: int = Field(ge=3)
+    code: str = Field(pattern=r"^\d+$", examples=["42"])
+
+
+def test_arguments_are_made_up_from_the_schema():
+    got = []
+
+    def ship(
+        to: list[Address],
+        speed: Literal["slow", "fast"],
+        insured: bool,
+        weight: float,
+        runtime: ToolRuntime,
+        note: str = "none",
+    ) -> Command:
+        """Ship."""
+        got.append((to, speed, insured, weight, note))
+        return Command(update={"messages": [ToolMessage("ok", tool_call_id=runtime.tool_call_id)]})
+
+    check_middleware(AuditMiddleware, tools=[ship])
+    assert got[0] == ([Address(city="apples", floor=3, code="42")], "slow", True, 1.0, "none")
+
+
+def test_arguments_that_cannot_be_made_up_are_asked_for_before_anything_runs():
+    def book(day: date) -> str:
+        """Book."""
+        return "ok"
+
+    pay, paid = payments()
+    with pytest.raises(AgentConfigError, match=r"for 'book': day: .* tools=\[\(book, \{"):
+        check_middleware(AuditMiddleware, tools=[pay, book])
+    with pytest.raises(AgentConfigError, match="no argument 'amuont'"):
+        check_middleware(AuditMiddleware, tools=[(pay, {"amuont": 5})])
+    assert paid == []
+    check_middleware(AuditMiddleware, tools=[(book, {"day": "2030-01-02"})])
+
+
+def test_a_leak_is_blamed_on_the_middleware_only_if_the_tool_did_not_cause_it():
+    notes = set()
+
+    def remember(topic: str) -> str:
+        """Add a note, and list them all."""
+        notes.add(topic)
+        return str(sorted(notes))
+
+    def echo(topic: str) -> str:
+        """Echo."""
+        return topic
+
+    check_middleware(AuditMiddleware, tools=[remember])
+    with pytest.raises(AssertionError, match=r"parallel calls of echo.*kept on `self`"):
+        check_middleware(keeps_the_call_on_self, tools=[echo])
+
+
+def test_an_async_tool_with_a_json_schema_goes_through_the_async_checks():
+    cities = []
+
+    async def forecast(city):
+        cities.append(city)
+        return "晴"
+
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = StructuredTool(
+        name="forecast", description="天气", args_schema=schema, coroutine=forecast
+    )
+    check_middleware(lambda: ApprovalMiddleware("forecast"), tools=[tool])
+    assert {"apples", "pears"} <= set(cities)
+
+
+def test_it_warns_of_a_tool_whose_arguments_are_always_refused():
+    pay, paid = payments()
+    with pytest.warns(UserWarning, match=r"never ran in: sync of pay\(\{'amount': 1\}\)"):
+        check_middleware(
+            lambda: ToolPolicyMiddleware(lambda *_: True, allow_args=lambda *_: False), tools=[pay]
+        )
+    assert paid == []
+
+
+def test_a_tool_that_raises_breaks_no_check_if_the_middleware_handles_it():
+    def price(dish: str) -> str:
+        """Tell the price."""
+        raise ConnectionError("down")
+
+    check_middleware(lambda: lc.ToolRetryMiddleware(max_retries=0), tools=[price])
+    with pytest.raises(AssertionError, match=r"- sync of price\(.*ConnectionError: down"):
+        check_middleware(list, tools=[price])
