@@ -1,14 +1,19 @@
-"""Check JSON Schemas, and values against them, at a bounded cost. Nothing is fetched.
+"""Apply JSON Schemas to values, at a bounded cost. Nothing is fetched.
 
 `jsonschema` is slow to import, so the functions import it. Being Python, it can be stopped
 halfway, which a native validator cannot.
 """
 
 import re
+import sys
 import time
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import lru_cache, partial
+from functools import lru_cache, partial, partialmethod
 from itertools import islice
 from typing import Any
 
@@ -20,16 +25,24 @@ IN_PAGE = "x-agentkit-in-page"
 
 Found = list[tuple[str, FieldError]]
 
-_SCHEMA_SECONDS, _VALUE_SECONDS, _MATCH_SECONDS = 0.5, 1.0, 0.25
+_VALUE_SECONDS, _MATCH_SECONDS = 1.0, 0.25
 _MAX_PROBLEMS = 5
 _MAX_LISTED = 2_000_000
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # Without the u flag these are plain letters, which their author cannot have meant.
 _MISREAD = re.compile(r"\\[pPu]\{|\\[AZz]")
 
 
 def object_of(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
     return {"type": "object", "properties": required | optional, "required": list(required)}
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A cache's key. One call's arguments are read several times, which must not add up."""
+
+    text: str
+    schema: dict[str, Any] = field(compare=False)
+    value: Any = field(compare=False)
 
 
 def mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = True) -> list[str]:
@@ -39,17 +52,45 @@ def mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = True)
 
 def field_mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = False) -> Found:
     """The same, each also by its field. A schema that cannot be applied passes nothing."""
+    return deepcopy(_mismatches(_Case(repr((schema, value)), schema, value), quote_values))
+
+
+@lru_cache(maxsize=8)
+def _mismatches(case: _Case, quote_values: bool) -> Found:
+    schema, value = case.schema, case.value
     found: Found = []
     try:
-        for error in islice(_Check(schema, _VALUE_SECONDS).errors(schema, value), _MAX_PROBLEMS):
-            field = _by_field(error)
-            text = shorten(error.message, 300) if quote_values else field["message"]
-            found.append((f"{shorten(error.json_path, 300)}: {text}", field))
+        for error in islice(_Check(schema).errors(schema, value), _MAX_PROBLEMS):
+            entry = _by_field(error)
+            text = shorten(error.message, 300) if quote_values else entry["message"]
+            found.append((f"{shorten(error.json_path, 300)}: {text}", entry))
     except Exception as error:  # it loops, takes too long, or has a pattern that is not ECMA-262
         if not schema.get(IN_PAGE):
             why = f"the tool's schema could not be applied ({type(error).__name__})"
             return [(why, field_error([], why))]
-    return found
+    return [] if found and schema.get(IN_PAGE) and _is_malformed(schema) else found
+
+
+def _is_malformed(schema: dict[str, Any]) -> bool:
+    """Then we may have misread it, as with draft 4's `exclusiveMinimum` and no `$schema`."""
+    with suppress(Exception):
+        check = _Check(schema)
+        return any(check.errors(check.dialect.META_SCHEMA, schema))
+    return True
+
+
+def with_defaults(schema: dict[str, Any], args: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments and what they leave to the schema's defaults, or `None` if we cannot tell."""
+    text = repr((schema, args))
+    return deepcopy(_filled(_Case(text, schema, args))) if "'default':" in text else args
+
+
+@lru_cache(maxsize=8)
+def _filled(case: _Case) -> Any:
+    with suppress(Exception):
+        deque(_Filling(case.schema).errors(case.schema, value := deepcopy(case.value)), maxlen=0)
+        return value
+    return case.value if case.schema.get(IN_PAGE) else None
 
 
 def _by_field(error: Any) -> FieldError:
@@ -60,25 +101,6 @@ def _by_field(error: Any) -> FieldError:
     quotes_only_keys = rule in ("required", "additionalProperties")
     message = error.message if quotes_only_keys else f"must meet {rule}={wanted!r}"
     return field_error(path, shorten(message, 300), str(rule))
-
-
-def schema_problem(schema: dict[str, Any]) -> str | None:
-    """What is surely wrong with a page's schema. Its patterns are read only when they are used."""
-    from referencing import Registry
-    from referencing.jsonschema import DRAFT202012
-
-    if not isinstance(schema.get("$schema", ""), str):
-        return "$schema must be text"
-    try:
-        check = _Check(schema, _SCHEMA_SECONDS)
-        if error := next(check.errors(check.dialect.META_SCHEMA, schema), None):
-            return shorten(f"{error.json_path}: {error.message}", 300)
-        root = DRAFT202012.detect(schema).create_resource(schema)
-        return next(check.bad_references(root, Registry().resolver_with_root(root)), None)
-    except TimeoutError:
-        return None
-    except Exception as error:  # what the metaschema lets through
-        return shorten(str(error), 300)
 
 
 @lru_cache(maxsize=16)  # one can take megabytes
@@ -96,17 +118,21 @@ class _Check:
     A method named for a keyword replaces the stock one, which uses `re` or cannot be stopped.
     """
 
-    def __init__(self, schema: dict[str, Any], seconds: float) -> None:
+    def __init__(self, schema: dict[str, Any]) -> None:
         from jsonschema import Draft202012Validator, ValidationError, validators
 
         self.dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
         self._stock, self._error = self.dialect.VALIDATORS, ValidationError
         self._has_key_patterns = "'patternProperties':" in repr(schema)
-        own = {name: getattr(self, name) for name in self._stock if hasattr(self, name)}
+        own = {
+            name: getattr(self, name) for name in (*self._stock, "default") if hasattr(self, name)
+        }
         self._validator = validators.extend(self.dialect, own)  # type: ignore[no-untyped-call]
         # This thread's CPU time, so that a busy server gives the same answers.
-        self._deadline = time.thread_time() + seconds
+        self._deadline = time.thread_time() + _VALUE_SECONDS
         self._listed = self._listed_per_step = 0
+        self._trials = 0
+        """How many subschemas are only being tried on the value, and so may not apply to it."""
 
     def errors(self, schema: dict[str, Any], value: Any) -> Any:
         import attrs
@@ -126,7 +152,11 @@ class _Check:
 
         def is_valid(validator: Any, value: Any) -> Any:
             self._step()
-            return stock_is_valid(validator, value)
+            self._trials += 1
+            try:
+                return stock_is_valid(validator, value)
+            finally:
+                self._trials -= 1
 
         def evolve(validator: Any, **changes: Any) -> Any:
             self._step()
@@ -135,26 +165,14 @@ class _Check:
         bounded.descend, bounded.is_valid, bounded.evolve = descend, is_valid, evolve
         return bounded(schema, registry=Registry()).iter_errors(value)
 
-    def bad_references(self, resource: Any, resolver: Any) -> Iterator[str]:
-        from referencing.exceptions import Unresolvable
-
-        self._step()
-        contents = resource.contents if isinstance(resource.contents, dict) else {}
-        for target in (contents[keyword] for keyword in _REFERENCES if keyword in contents):
-            culprit = f"the reference {shorten(repr(target), 100)}"
-            if not str(target).startswith("#"):
-                yield f"{culprit} points outside the schema; move its target into $defs"
-            try:
-                resolver.lookup(target)
-            except Unresolvable:
-                yield f"{culprit} points at nothing"
-        for part in resource.subresources():
-            yield from self.bad_references(part, resolver.in_subresource(part))
-
     def _step(self) -> None:
         self._listed += self._listed_per_step
         if self._listed > _MAX_LISTED or time.thread_time() > self._deadline:
             raise TimeoutError
+        # At Python's own limit, the Rust code that looks up references would panic.
+        with suppress(ValueError):
+            sys._getframe(sys.getrecursionlimit() // 2)
+            raise RecursionError
 
     def _matches(self, pattern: str, text: str) -> bool:
         self._step()
@@ -200,6 +218,57 @@ class _Check:
         # As written, 19.99 is 1,999 cents; as floats it is not.
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(unit)):
             yield from self._stock["multipleOf"](validator, unit, value, schema)
+
+
+class _Absent(deque[Any]):
+    """Stands in for a missing property, and collects the defaults of the subschemas it meets.
+
+    It is no list, which would count as a JSON array.
+    """
+
+
+class _Filling(_Check):
+    """Fills in defaults wherever a check would go, so through references and choices too."""
+
+    def properties(self, validator: Any, parts: Any, value: Any, schema: Any) -> Any:
+        if self._trials or not isinstance(value, dict):
+            return self._stock["properties"](validator, parts, value, schema)
+        for name, part in parts.items():
+            try:
+                if name not in value and (default := self._default_of(validator, part)) is not None:
+                    self._listed += len(repr(default))  # a large one, in each of many items
+                    value[name] = deepcopy(default)
+                if name in value:
+                    list(validator.descend(value[name], part))
+            except (TimeoutError, RecursionError):
+                raise
+            except Exception:  # one faulty property must not hide the defaults of the others
+                continue
+        return ()
+
+    def _default_of(self, validator: Any, part: Any) -> Any:
+        """A null counts as none: to a tool that updates a record, it would mean "erase this"."""
+        if "default" in part:  # old drafts skip it beside a $ref
+            default = part["default"]
+        else:
+            list(validator.descend(absent := _Absent(), part))
+            default = next(iter(absent), None)
+        return default if validator.evolve(schema=part).is_valid(default) else None
+
+    def default(self, _: Any, default: Any, value: Any, __: Any) -> None:
+        if isinstance(value, _Absent) and not self._trials:
+            value.append(default)
+
+    def anyOf(
+        self, validator: Any, options: Any, value: Any, schema: Any, name: str = "anyOf"
+    ) -> Any:
+        if self._trials:
+            return self._stock[name](validator, options, value, schema)
+        # If none fits, the tool may yet make one fit, as by reading "5" as 5.
+        fitting = (each for each in options if validator.evolve(schema=each).is_valid(value))
+        return self._stock["allOf"](validator, [*islice(fitting, 1)] or options, value, schema)
+
+    oneOf = partialmethod(anyOf, name="oneOf")
 
 
 def _canonical(value: Any) -> str:

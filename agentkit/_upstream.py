@@ -11,7 +11,8 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
+from inspect import signature
 from types import new_class
 from typing import Annotated, Any, NoReturn, NotRequired, Self, TypeAlias, TypeVar
 
@@ -21,7 +22,7 @@ from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core import messages as lc
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langgraph.channels import UntrackedValue
@@ -223,22 +224,47 @@ def with_validator(tool: BaseTool, validate: Callable[[dict[str, Any]], Any]) ->
     return tool.model_copy(update={"args_schema": type(schema.__name__, (schema,), members)})
 
 
+def past_langchain(tool: BaseTool, values: dict[str, Any]) -> tuple[BaseTool, dict[str, Any]]:
+    """A tool and its input, such that its code also gets the values that LangChain would drop."""
+    if dropped := {name: value for name, value in values.items() if is_dropped(tool, name)}:
+        ways = ("func", "coroutine") if isinstance(tool, StructuredTool) else ("_run", "_arun")
+        code = {way: partial(each, **dropped) for way in ways if (each := getattr(tool, way))}
+        tool = overlaid(tool, **code)
+    return tool, {name: value for name, value in values.items() if name != "self"}
+
+
+def is_dropped(tool: BaseTool, name: str) -> bool:
+    """LangChain passes on what the schema's `model_dump` names, less what `_run` takes itself."""
+    if name == "self" or (name in ("config", "run_manager") and isinstance(tool, StructuredTool)):
+        return True
+    if (fields := getattr(schema := tool.args_schema, "model_fields", None)) is None:
+        return False
+    by_alias = getattr(schema, "model_config", {}).get("serialize_by_alias")
+    return name not in fields or bool(fields[name].exclude or by_alias)
+
+
 def injected_parameters(tool: BaseTool) -> Mapping[str, Any]:
     """The parameters that no model fills in, each with what marks it."""
     schema = tool.args_schema if isinstance(tool.args_schema, type) else None
-    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None) or type(tool)._run
+    function = getattr(tool, "func", None) or getattr(tool, "coroutine", None)
     try:
-        return _injected(schema, function)
+        return _injected(schema, function or type(tool)._run, not function)
     except TypeError:  # a callable object need not be hashable
-        return _injected(schema, None)
+        return _injected(schema, None, False)
 
 
 @lru_cache(maxsize=1024)
-def _injected(schema: Any, function: Any) -> Mapping[str, Any]:
+def _injected(schema: Any, function: Any, is_method: bool) -> Mapping[str, Any]:
     hints: dict[str, Any] = {}
     with suppress(NameError, TypeError):
         hints |= typing.get_type_hints(function, include_extras=True)
+    # LangChain overwrites these with objects of its own, whatever the schema says.
+    own = [name for name, hint in hints.items() if hint is RunnableConfig]
+    with suppress(TypeError, ValueError):
+        takes = signature(function).parameters
+        own += takes.keys() & {"run_manager" if is_method else "callbacks"}
     hints |= get_all_basemodel_annotations(schema) if schema else {}
+    hints |= dict.fromkeys(own, InjectedToolArg)
     marks = {name: ToolRuntime if name == "runtime" else _mark(h) for name, h in hints.items()}
     return {name: mark for name, mark in marks.items() if mark}
 

@@ -98,6 +98,18 @@ CASES = {
     ),
     "anyOf doubling 40 times": lambda: checks(START, "x" * MB, **doubling("anyOf", False)),
     "the same, on an edit": lambda: edits(START, "x" * MB, **doubling("anyOf", False)),
+    "the same, with a default": lambda: edits(
+        START | {"default": 1}, "x" * MB, **doubling("anyOf", False)
+    ),
+    "defaults that double": lambda: checks(
+        START, {}, **{"$defs": {"d0": {"properties": dict.fromkeys("ab", START | {"default": {}})}}}
+    ),
+    "a large default, 50,000 times": lambda: checks(
+        {"items": {"properties": {"b": {"default": "x" * 60_000}}}}, [{}] * 50_000
+    ),
+    "a large default, 2,000 times": lambda: edits(
+        {"items": {"properties": {"b": {"default": "x" * 60_000}}}}, [{}] * 2_000
+    ),
     "unevaluatedItems doubling": lambda: checks(
         {"unevaluatedItems": False, **START}, [0] * 1_400, **doubling("allOf", {"items": True})
     ),

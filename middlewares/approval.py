@@ -242,6 +242,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             "args": args,
             # With the tool still to be put in by a wrapper further in, nothing is validated yet.
             **({"given_args": read.given} if parameters.tool else {}),
+            **({"has_defaults": True} if parameters.is_json else {}),
             "description": description,
             "allowed_decisions": allowed,
             "task_id": call.task.task_id,

@@ -36,6 +36,7 @@ from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, tool
 from langchain_core.utils.pydantic import get_fields
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, LastValue, UntrackedValue
@@ -47,6 +48,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.runtime import get_runtime
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, Interrupt, interrupt
+from pydantic import Field, create_model
 
 from agentkit import _upstream as up
 
@@ -630,6 +632,22 @@ class TestTools:
     def test_a_tool_gets_what_its_schemas_validate_returns(self):
         copy = up.with_validator(pay, lambda data: pay.args_schema(amount=7))
         assert [each.invoke({"amount": 1}) for each in (copy, pay)] == ["paid 7", "paid 1"]
+
+    @pytest.mark.parametrize("name", ["config", "run_manager", "hidden", "usual"])
+    def test_some_arguments_never_reach_a_function(self, name):
+        schema = create_model("Args", **{name: (str, Field(exclude=name == "hidden"))})
+        made = tool("x", args_schema=schema, description="x")(lambda **got: got)
+        assert (made.invoke({name: "a"}) == {}) is up.is_dropped(made, name)
+        twin, args = up.past_langchain(made, {name: "a"})
+        assert twin.invoke(args) == {name: "a"}
+
+    def test_some_arguments_are_overwritten(self):
+        def function(callbacks, settings: RunnableConfig):
+            return [callbacks, settings]
+
+        made = tool("x", args_schema={"type": "object"}, description="x")(function)
+        assert "a" not in made.invoke({"callbacks": "a", "settings": "a"})
+        assert up.injected_parameters(made).keys() == {"callbacks", "settings"}
 
     def test_variadic_parameters_become_fields(self):
         def anything(*args, **kwargs):

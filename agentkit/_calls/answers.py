@@ -51,15 +51,18 @@ def require_its_ledger(question: Question, store: ThreadStore) -> None:
 
 def _read_result(_: Question, answer: object) -> dict[str, str]:
     """As text, which can be stored where some JSON, such as a 100-bit integer, cannot."""
-    if not isinstance(answer, dict) or answer.keys() not in ({"result"}, {"error"}):
-        raise ValueError('answer with {"result": value} or {"error": text}')
-    ((key, value),) = answer.items()
-    if key == "error" and not isinstance(value, str):
+    if not isinstance(answer, dict) or not answer or answer.keys() - {"result", "error"}:
+        raise ValueError('answer with {"result": value} or {"error": text}, or with both keys')
+    if not isinstance(answer.get("error", ""), str):
         raise ValueError("the error must be text")
+    return {key: _as_text(key, value) for key, value in answer.items()}
+
+
+def _as_text(name: str, value: object) -> str:
     try:
-        return {key: checked_json(value)}
+        return checked_json(value)
     except ValueError as error:
-        raise ValueError(f"the {key} {error}") from None
+        raise ValueError(f"the {name} {error}") from None
 
 
 def _read_value(question: Question, answer: Any) -> Any:
@@ -87,10 +90,7 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
     if answer.get("remember") and not can_remember:
         raise ValueError("only an approval can be remembered, under a rule with `remember`")
     keys = ("type", "by", "message", "edited_action", "remember")
-    try:
-        text = checked_json(parts := {key: answer[key] for key in keys if key in answer})
-    except ValueError as problem:
-        raise ValueError(f"the decision {problem}") from None
+    text = _as_text("decision", parts := {key: answer[key] for key in keys if key in answer})
     match parts:
         case {"type": "edit", "edited_action": {"name": name, "args": dict()}} if (
             name == question.asked["name"]
@@ -107,6 +107,10 @@ _READERS: dict[str, Any] = {"client_tool": _read_result, "interrupt": _read_valu
 def decided_arguments(question: Question, parameters: Parameters) -> Arguments:
     """What a decision lets run, or `InvalidArguments` if today's tool cannot take that."""
     if question.given_args is not None:
+        # A JSON Schema's defaults were not always shown. Such a question runs as it was asked.
+        is_older = question.given_args == question.args and "has_defaults" not in question.asked
+        if is_older and parameters.is_json:
+            return Arguments(parameters.check(question.args).given, question.args)
         return parameters.restore(question.given_args, question.args)
     # An edit starts from the last arguments that were validated, if any were.
     earlier = [(given, shown) for shown, given in question.earlier_args if given is not None]

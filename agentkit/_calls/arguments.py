@@ -1,8 +1,9 @@
 """One reading of a call's arguments, which rules and reviewers see and the tool gets."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,10 +13,19 @@ from langchain_core.utils.pydantic import get_fields, model_json_schema
 from pydantic import BaseModel, TypeAdapter, create_model
 
 from agentkit._errors import FieldError, field_error, pydantic_field_errors
-from agentkit._json_schema import field_mismatches
+from agentkit._json_schema import field_mismatches, with_defaults
 from agentkit._steps import Steps, blocking
 from agentkit._text import explain, plain
-from agentkit._upstream import VARIADIC, injected_parameters, with_validator
+from agentkit._upstream import (
+    VARIADIC,
+    injected_parameters,
+    is_dropped,
+    past_langchain,
+    with_validator,
+)
+
+# The keywords by which a JSON Schema may take more names than its `properties`.
+_MORE_NAMES = ("additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf", "if")
 
 
 class InvalidArguments(ValueError):
@@ -44,7 +54,7 @@ class Arguments:
 
 
 class Parameters:
-    """What a tool takes. With no tool, or no Pydantic schema, arguments stay as they are given."""
+    """What a tool takes. With no tool, or no schema, arguments stay as they are given."""
 
     def __init__(self, tool: BaseTool | None, injected: Mapping[str, Any] | None = None) -> None:
         self.tool = tool
@@ -52,56 +62,67 @@ class Parameters:
         self.injected = {k: v for k, v in (injected or {}).items() if k in self._hidden}
         schema: Any = tool and (tool.args_schema or tool.tool_call_schema)
         self._json_schema = schema if isinstance(schema, dict) else None
+        self.is_json = self._json_schema is not None
         self._model: Any = None
         is_declared = getattr(tool, "args_schema", None)
         if isinstance(schema, type) and (is_declared or not VARIADIC & get_fields(schema).keys()):
             self._model = _taking_anything_for(schema, frozenset(self._hidden))
 
-    def steps(self, reading: Callable[[], Arguments]) -> Steps[Any]:
+    def steps(self, reading: Callable[[], Any]) -> Steps[Any]:
         """Do a reading off the event loop if it may be slow, as a page's JSON Schema can be."""
         return (yield blocking(reading)) if self._json_schema else reading()
 
     def json_schema(self) -> dict[str, Any]:
         shown: Any = self.tool.tool_call_schema if self.tool and self._model else None
         with suppress(Exception):  # not every type has a schema
+            if shown and issubclass(shown, BaseModel):
+                return dict(shown.model_json_schema(by_alias=False))  # as the values are shown
             return self._json_schema or dict(model_json_schema(shown))
         return {"type": "object"}
 
     def visible(self, args: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in args.items() if name not in self._hidden}
 
-    def read(self, args: Mapping[str, Any], *, by_name: bool = False) -> Arguments:
-        """As leniently as the tool itself reads them."""
+    def read(self, args: Mapping[str, Any], *, strict: bool = False) -> Arguments:
+        """As leniently as the tool itself reads them, unless it is for `check`."""
         given = self.visible(args)
         if self._model is None:
-            return Arguments(given, given)
+            values = with_defaults(self._json_schema, given) if self._json_schema else given
+            if values is None and strict:
+                raise InvalidArguments("the defaults in the tool's schema could not be applied")
+            return Arguments(given, self.visible(values or given))
         fields = get_fields(self._model)
         data = given | {k: v for k, v in self.injected.items() if k in fields}
         try:
-            parsed = _validate(self._model, data, by_name)
+            parsed = _validate(self._model, data, by_name=strict)
         except ValueError as error:
             if not hasattr(error, "errors"):
                 raise
             raise InvalidArguments(explain(error), pydantic_field_errors(error)) from None  # type: ignore[arg-type]
-        unused = VARIADIC - given.keys()
+        unused = {name for name in VARIADIC - given.keys() if getattr(parsed, name, None) is None}
         return Arguments(given, self.visible({k: v for k, v in parsed if k not in unused}))
 
-    def check(self, args: Mapping[str, Any], *, by_name: bool = False) -> Arguments:
-        """Also refuses an unknown name, which the tool would drop and then run on a default."""
+    def check(self, args: Mapping[str, Any]) -> Arguments:
+        """Also refuses an unknown name, which the tool would drop and then run on a default.
+
+        A field goes by its alias or by its name, which is what LangChain offers the model.
+        """
         given = self.visible(args)
         if self._json_schema:
             check_json_arguments(self._json_schema, given, {})
         elif self._model and not _takes_extras(self._model):
             _check_names(given, [name for name in _names(self._model) if name not in self._hidden])
-        arguments = self.read(given, by_name=by_name)
-        for nested, model in _models_in(given, arguments.values):
+        arguments = self.read(given, strict=True)
+        if self._model and "self" in arguments.values:
+            raise InvalidArguments("LangChain cannot pass on a field named 'self'; rename it")
+        for nested, model in _models_in(self._by_name(given, arguments.values), arguments.values):
             if not _takes_extras(type(model)):
                 _check_names(nested, _names(type(model)))
         return arguments
 
     def restore(self, given: dict[str, Any], shown: dict[str, Any]) -> Arguments:
         """The values that were shown, though a validator or a default gives others by now."""
-        values = self.check(given, by_name=True).values
+        values = self.check(given).values
         arguments = Arguments(given, self._set_to(values, shown))
         for name in sorted(arguments.shown.keys() | shown.keys()):
             if name not in shown:
@@ -112,10 +133,16 @@ class Parameters:
 
     def edit(self, given: dict[str, Any], shown: dict[str, Any], edit: dict[str, Any]) -> Arguments:
         """An editor writes the values that the tool gets, so no validator may convert them."""
+        before: dict[str, Any] = {}
+        with suppress(InvalidArguments):  # the tool has changed, which the edit may make up for
+            before = self.check(given).values
+        given, edit = self._by_name(given, before), self._by_name(edit, before)
         kept = {name for name in edit.keys() & shown.keys() if edit[name] == shown[name]}
-        written = {k: v for k, v in edit.items() if k not in kept}
-        written |= {k: v for k, v in given.items() if k in kept}
-        read = self.check(written, by_name=True).values
+        written = _rewritten(given, shown, edit, before)
+        read = self.check(written).values
+        for wanted, model in _models_in(edit, read):  # a `default_factory` has given others
+            unset = {k: v for k, v in wanted.items() if k not in model.model_fields_set}
+            vars(model).update(_fields_set_to(vars(model), unset, type(model).model_fields))
         values = self._set_to(read, edit)
         for name in (k for k in read if k not in kept and _shown(read[k]) != _shown(values[k])):
             if _is_same_text(read[name], values[name]):
@@ -129,9 +156,8 @@ class Parameters:
         """The tool and the input to invoke it with, so that it gets exactly these values."""
         assert self.tool is not None
         schema, values = self.tool.args_schema, arguments.values
-        is_stable = values == arguments.given or self._reads_back(values)
-        if is_stable or not isinstance(schema, type):
-            return self.tool, values | self.injected
+        if not isinstance(schema, type) or self._reads_back(values):
+            return past_langchain(self.tool, values | self.injected)
 
         def validate(data: dict[str, Any]) -> Any:
             injected = {k: v for k, v in data.items() if k in self._hidden}
@@ -139,7 +165,20 @@ class Parameters:
             vars(parsed).update((k, v) for k, v in values.items() if k in vars(parsed))
             return parsed
 
-        return with_validator(self.tool, validate), values | self.injected
+        return past_langchain(with_validator(self.tool, validate), values | self.injected)
+
+    def arrive_unaided(self, sent: Mapping[str, Any], arguments: Arguments) -> bool:
+        """Whether the tool would get these arguments from `sent`, without `bind`."""
+        if self.tool and any(is_dropped(self.tool, name) for name in arguments.values):
+            return False
+        return (plain(sent) if self._json_schema else self.read(sent).shown) == arguments.shown
+
+    def _by_name(self, args: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+        """A copy with no aliases, in the models that `values` has in the same places."""
+        args = _renamed(_unpacked(args, lambda leaf: leaf), self._model) if self._model else args
+        for nested, model in _models_in(args, values):
+            _renamed(nested, type(model))
+        return args
 
     def _reads_back(self, values: dict[str, Any], name: str | None = None) -> bool:
         try:
@@ -154,8 +193,8 @@ class Parameters:
 
 def check_json_arguments(schema: Any, args: dict[str, Any], kept: dict[str, Any]) -> None:
     """Leaves out the arguments that have their value in `kept`."""
-    properties = schema.get("properties") or {}
-    if properties and not (schema.get("additionalProperties") or schema.get("patternProperties")):
+    properties = found if isinstance(found := schema.get("properties"), dict) else {}
+    if properties and not any(map(schema.get, _MORE_NAMES)):
         _check_names(args, list(properties))
     if unchanged := {name: True for name in args.keys() & kept.keys() if args[name] == kept[name]}:
         schema = {**schema, "properties": properties | unchanged}
@@ -182,15 +221,48 @@ def _takes_extras(model: type) -> bool:
     return getattr(model, "model_config", {}).get("extra") == "allow"
 
 
-def _names(model: type) -> list[str]:
-    names = []
+def _names(model: type) -> dict[str, str]:
+    """Each name and alias that it takes, with the name of its field."""
+    names = {name: name for name in get_fields(model)}
     for name, field in get_fields(model).items():
         alias = getattr(field, "validation_alias", field.alias)
-        names += [name, *(each for each in getattr(alias, "choices", [alias]) if each)]
-    return list(dict.fromkeys(map(str, names)))
+        names = {str(each): name for each in getattr(alias, "choices", [alias]) if each} | names
+    return names
 
 
-def _check_names(args: Mapping[str, Any], known: list[str]) -> None:
+def _renamed(args: dict[str, Any], model: type) -> dict[str, Any]:
+    for alias, name in _names(model).items() if issubclass(model, BaseModel) else ():
+        if alias != name and alias in args:
+            args[name] = args.pop(alias)
+    return args
+
+
+def _rewritten(given: Any, shown: Any, edit: Any, value: Any) -> Any:
+    """`given`, changed only where `edit` differs from `shown`, so that what was unset stays so."""
+    if isinstance(edit, dict) and isinstance(shown, dict):
+        if not isinstance(given, dict) or given.keys() - shown.keys():  # a default, or reshaped
+            given = {
+                k: v for k, v in shown.items() if k in getattr(value, "model_fields_set", shown)
+            }
+        parts = dict(value) if isinstance(value, BaseModel | dict) else {}
+        return {
+            k: given[k] if is_kept else _rewritten(given.get(k), shown.get(k), v, parts.get(k))
+            for k, v in edit.items()
+            if not (is_kept := k in shown and shown[k] == v) or k in given
+        }
+    if all(isinstance(each, list) for each in (shown, edit)) and isinstance(value, list | tuple):
+        is_paired = isinstance(given, list) and len(given) == len(shown)
+        rows = list(zip(given if is_paired else [None] * len(shown), shown, value, strict=False))
+        moved = {repr(row[1]): row for row in rows}
+        pairs = (
+            (row if row[1] == item else moved.get(repr(item), row), item)
+            for row, item in zip(rows, edit, strict=False)
+        )
+        return [_rewritten(*row[:2], item, row[2]) for row, item in pairs] + edit[len(rows) :]
+    return edit
+
+
+def _check_names(args: Mapping[str, Any], known: Collection[str]) -> None:
     if unknown := args.keys() - known:
         takes = ", ".join(known) or "none"
         raise InvalidArguments(f"it has no argument {min(unknown)!r}; it takes {takes}")
@@ -239,7 +311,9 @@ def _set_to(value: Any, wanted: Any, kind: Any = None) -> Any:
         return value
     if isinstance(value, BaseModel) and isinstance(wanted, dict):
         fields = type(value).model_fields
-        return value.model_copy(update=_fields_set_to(dict(value), wanted, fields))
+        twin = copy(value)  # `model_copy(update=)` would count every field as set
+        vars(twin).update(_fields_set_to(vars(value), wanted, fields))
+        return twin
     if isinstance(value, dict) and isinstance(wanted, dict) and wanted.keys() <= value.keys():
         return _fields_set_to(value, wanted, {})
     if isinstance(value, list) and isinstance(wanted, list) and len(value) == len(wanted):

@@ -87,7 +87,8 @@ class Execution:
         elif orphaned_edit and as_sent:
             yield from call.reopen("the layer that would apply its edit is gone")
         else:
-            self.arguments, self.is_valid = call.read(self._parameters, orphaned_edit or sent)
+            read = partial(call.read, self._parameters, orphaned_edit or sent)
+            self.arguments, self.is_valid = yield from self._parameters.steps(read)
         call.arguments = self.arguments
         if staffs := call.staff_decision:
             approved = yield from call.arguments_for(staffs, self._parameters)
@@ -194,7 +195,7 @@ class Execution:
             yield from call.reopen("its reviewers approved different arguments")
         if as_sent:
             with suppress(InvalidArguments):
-                if self._parameters.read(sent).shown == arguments.shown:
+                if self._parameters.arrive_unaided(sent, arguments):
                     return arguments
             why = "nothing here can give the tool those arguments; restore its approval"
             yield from call.reopen(why)

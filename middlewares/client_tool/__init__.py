@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from traceback import walk_tb
 from typing import Annotated, Any, NotRequired, Self
 
 from langchain.agents.middleware import AgentState, ModelRequest, ToolCallRequest
@@ -9,7 +10,6 @@ from langchain.agents.structured_output import AutoStrategy, ToolStrategy
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.channels import LastValue
-from pydantic import ValidationError
 
 from ..._calls.call import Call, current_run
 from ..._calls.gate import Gate, WrapsToolCalls
@@ -144,7 +144,7 @@ def declared_tool(state: Mapping[str, Any], name: str) -> "_ClientTool | None":
 _ANSWER_SCHEMA = {
     "type": "object",
     "properties": {"result": {}, "error": {"type": "string"}},
-    "oneOf": [{"required": ["result"]}, {"required": ["error"]}],
+    "anyOf": [{"required": ["result"]}, {"required": ["error"]}],
 }
 
 
@@ -170,8 +170,9 @@ class _ClientTool(BaseTool):
             asked = {"client_tool_call": {"id": call_id, "name": self.name, "args": args}}
             yield from call.ask(call.question("client_tool", asked, schema=_ANSWER_SCHEMA))
         if "error" in answer:
+            partly = f"\nResult: {answer['result']}" if "result" in answer else ""
             # Not every provider passes on a message's status, so the text says it too.
-            return error_message(call.proposed, f"Error: {answer['error']}")
+            return error_message(call.proposed, f"Error: {answer['error']}{partly}")
         return ToolMessage(answer["result"], tool_call_id=call_id, name=self.name)
 
 
@@ -192,10 +193,11 @@ def _offering(request: ModelRequest[Any], offered: list[Any]) -> Steps[Any]:
         try:
             response = yield request.override(tools=[*request.tools, *offered])
         except Exception as error:
-            if not is_refused_request(error) and not _is_unconvertible(error):
+            if not (is_unconvertible := _is_unconvertible(error)) and not is_refused_request(error):
                 raise
             first_error = first_error or error
-            if not offered or not _ABOUT_TOOLS.search(str(error)) or is_about_signatures(error):
+            is_about_tools = is_unconvertible or _ABOUT_TOOLS.search(str(error))
+            if not offered or not is_about_tools or is_about_signatures(error):
                 raise error if offered else first_error from None
             is_last = tries >= _NAMED_TRIES
             offered = [] if is_last else _fewer(offered, len(request.tools), str(error))
@@ -207,8 +209,9 @@ def _offering(request: ModelRequest[Any], offered: list[Any]) -> Steps[Any]:
 
 
 def _is_unconvertible(error: Exception) -> bool:
-    """Gemini's integration fails on some valid schemas, such as an `enum` of numbers."""
-    return isinstance(error, ValidationError) and error.title in ("Schema", "FunctionDeclaration")
+    """Gemini's integration fails, with any kind of error, on an `enum` of numbers or a bad $ref."""
+    functions = (frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__))
+    return "convert_to_genai_function_declarations" in functions
 
 
 def _fewer(offered: list[Any], backend: int, complaint: str) -> list[Any]:

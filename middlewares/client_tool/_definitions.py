@@ -2,15 +2,12 @@
 
 import json
 import re
-import time
 from collections.abc import Collection, Mapping
-from functools import lru_cache
 from typing import Any
 
 from typing_extensions import TypedDict  # before Python 3.12, Pydantic refuses the standard one
 
 from ..._errors import AgentConfigError
-from ..._json_schema import schema_problem
 from ..._options import require
 from ..._text import checked_json, shorten
 
@@ -18,7 +15,6 @@ MAX_TOOLS = 256
 MAX_DEFINITION_BYTES = 64 * 1024
 MAX_TOTAL_BYTES = 1024 * 1024
 MAX_DEPTH = 32
-MAX_SECONDS = 0.5
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SCHEMA_KEYS = ("inputSchema", "parameters", "input_schema")
@@ -55,11 +51,6 @@ def read_definitions(given: Any, backend_names: Collection[str]) -> list[Definit
             raise AgentConfigError(
                 f"The client tools take more than {MAX_TOTAL_BYTES:,} bytes together. Send fewer."
             )
-    # Schemas that there is no time for are left to the page.
-    deadline = time.thread_time() + MAX_SECONDS
-    for name, text in texts.items():
-        if time.thread_time() < deadline and (problem := _schema_problem(text.encode())):
-            raise AgentConfigError(f"Client tool {name!r} has an invalid schema: {problem}.")
     return Checked(json.loads(text, parse_int=_storable_number) for text in texts.values())
 
 
@@ -99,9 +90,3 @@ def _read(entry: Any, position: int) -> tuple[str, str]:
     if any(other != schema for other in schemas):
         raise AgentConfigError(f"{culprit} has two different schemas. Keep one.")
     return name, text
-
-
-@lru_cache(maxsize=4 * MAX_TOOLS)
-def _schema_problem(definition: bytes) -> str | None:
-    """Cached, because a page sends the same definitions with every message."""
-    return schema_problem(json.loads(definition)["parameters"])

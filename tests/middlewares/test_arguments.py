@@ -1,16 +1,32 @@
 """The condition, the reviewer, the policy, the audit and the tool all have one set of arguments."""
 
+import random
+from contextlib import nullcontext
+from copy import deepcopy
 from datetime import date
 from itertools import count
 from typing import Annotated
 from uuid import UUID, uuid4
 
 import pytest
+from fastmcp import Client, FastMCP
+from langchain.agents import create_agent
+from langchain.mcp import as_langchain_tool
 from langchain.tools import InjectedState, ToolRuntime
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, Tool, tool
-from pydantic import AfterValidator, BaseModel, Field, SecretStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    create_model,
+    model_validator,
+)
 
-from agentkit import InvalidAnswerError
+from agentkit import Conversation, InvalidAnswerError
+from agentkit._calls.call import Call
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ToolPolicyMiddleware
 from agentkit.testing import tool_call
 from tests.support import build, entries, pick, results
@@ -172,3 +188,212 @@ def test_tools_with_no_schema_are_gated_and_keep_their_own_state(talk):
     assert [call.args for call in pending] == [{"step": 3, "times": 2}, {"__arg1": "喂"}]
     state = chat.resume(*(call.approve() for call in pending)).state
     assert ([m.text for m in results(state)], counter.total) == (["6", "喂"], 6)
+
+
+def test_an_argument_named_config_reaches_the_tool(talk):
+    @tool
+    def restart(
+        runtime: ToolRuntime, settings: RunnableConfig, callbacks=None, config: str = "production"
+    ) -> str:
+        """Restart."""
+        return f"{config} {runtime.tool_call_id} {settings['configurable']['thread_id']}"
+
+    script = [tool_call("restart", {"config": "staging"}, call_id="c"), "好。"]
+    chat = talk(build(script, ApprovalMiddleware("restart"), tools=[restart]))
+    (call,) = chat.send("重启").pending
+    assert call.args == {"config": "staging"}
+    assert results(chat.resume(call.approve()).state)[0].text == "staging c t"
+
+
+def test_an_argument_that_would_be_dropped_stops_a_call_that_nothing_can_bind():
+    @tool
+    def restart(config: str = "production") -> str:
+        """Restart."""
+        raise AssertionError(config)
+
+    script = [tool_call("restart", {"config": "staging"}), "好。"]
+    agent = build(script, ApprovalMiddleware("restart"), tools=[restart])
+    (call,) = Conversation(agent, "t").send("重启").pending
+    bare = build(script, tools=[restart], factory=create_agent, checkpointer=agent.checkpointer)
+    with pytest.raises(InvalidAnswerError, match="restore its approval"):
+        Conversation(bare, "t").resume(call.approve())
+
+
+class Changes(BaseModel):
+    name: str | None = None
+    phone: str | None = None
+    key: UUID = Field(default_factory=uuid4)
+    pin: SecretStr | None = None
+
+
+class Update(BaseModel):
+    one: Changes = Changes(name="甲")
+    many: list[Changes] = []
+
+
+@pytest.mark.parametrize("given", [{}, {"one": {"name": "甲", "pin": "1234"}}])
+def test_an_edit_changes_only_what_was_changed(talk, given):
+    seen = Watched(talk, Update, given | {"many": [{"name": "丙"}, {"phone": None}]})
+    args = seen.turn.pending[0].args
+    edit = {"one": args["one"] | {"name": "乙"}, "many": args["many"][1:]}
+    assert seen.decide("edit", edit) == edit
+    (got,) = seen.got
+    pin = {"pin": SecretStr("1234")} if given else {}
+    assert got["one"].model_dump(exclude_unset=True) == {"name": "乙", **pin}
+    assert [each.model_dump(exclude_unset=True) for each in got["many"]] == [{"phone": None}]
+
+
+def test_an_approval_sets_no_field_that_was_unset(talk):
+    seen = Watched(talk, Update, {"one": {"name": "甲"}})
+    seen.decide("approve")
+    assert seen.got[0]["one"].model_fields_set == {"name"}
+
+
+def test_a_validator_finds_unset_what_neither_the_model_nor_the_editor_set(talk):
+    class Either(BaseModel):
+        name: str = ""
+        phone: str = ""
+
+        @model_validator(mode="after")
+        def only_one(self):
+            assert len(self.model_fields_set) == 1
+            return self
+
+    seen = Watched(talk, Either, {"name": "甲"})
+    seen.decide("edit", seen.turn.pending[0].args | {"name": "乙"})
+    assert seen.got == [{"name": "乙", "phone": ""}]
+
+
+class Trip(BaseModel):
+    town: str = Field(alias="city")
+    days: int = 1
+
+
+@pytest.mark.parametrize("written", ["city", "town"])
+@pytest.mark.parametrize(
+    ("change", "ran"),
+    [({"days": 2}, ("北京", 2)), ({"town": "上海"}, ("上海", 1)), ({"city": "上海"}, ("上海", 1))],
+)
+def test_a_field_goes_by_its_name_or_its_alias(written, change, ran):
+    seen = Watched(in_thread, Trip, {written: "北京"})
+    seen.decide("edit", seen.turn.pending[0].args | change)
+    assert pick(seen.got[0], "town", "days") == ran
+
+
+def in_thread(agent):
+    return Conversation(agent, "t")
+
+
+class Options(BaseModel):
+    recursive: bool = True
+    owner: str | None = None
+
+
+async def test_an_mcp_tools_defaults_are_seen_and_its_nulls_stay_unset():
+    server, got = FastMCP("files"), []
+
+    @server.tool
+    def delete(options: Options | None, permanent: bool = True, config: str = "production") -> str:
+        got.append((options.model_dump(exclude_unset=True), permanent, config))
+        return "删了"
+
+    async with Client(server) as client:
+        tools = [await as_langchain_tool(each, client) for each in await client.list_tools()]
+        rule = {"when": lambda request: request.tool_call["args"].get("permanent", False)}
+        script = [tool_call("delete", {"options": {}, "config": "staging"}), "好。"]
+        chat = in_thread(build(script, ApprovalMiddleware({"delete": rule}), tools=tools))
+        (call,) = (await chat.asend("删")).pending
+        assert call.args == {"options": {"recursive": True}, "permanent": True, "config": "staging"}
+        await chat.aresume(call.edit(call.args | {"permanent": False}))
+    assert got == [({"recursive": True}, False, "staging")]
+
+
+@pytest.mark.parametrize("is_older", [True, False])
+def test_a_default_that_was_not_shown_stops_all_but_an_older_question(is_older, monkeypatch):
+    schema, ask = deepcopy(JSON_SCHEMA), Call.ask
+
+    def as_before(call, question):
+        del question.asked["has_defaults"]
+        return ask(call, question)
+
+    if is_older:
+        monkeypatch.setattr(Call, "ask", as_before)
+    seen = Watched(in_thread, schema, {"amount": 1})
+    schema["properties"]["permanent"] = {"default": True}
+    with nullcontext() if is_older else pytest.raises(InvalidAnswerError, match="never saw"):
+        seen.decide("approve")
+    assert seen.got == [{"amount": 1}] * is_older
+
+
+NAMES = ["config", "run_manager", "callbacks", "args", "kwargs", "self", "func", "type", "a", "b"]
+
+
+def some_model(rng, depth=0):
+    """A model, and a function that makes up an input for it."""
+    fields, makers = {}, {}
+    for name in rng.sample(NAMES, rng.randint(1, 4)):
+        kind, make = int, lambda: rng.randrange(100)
+        if depth < 2 and rng.random() < 0.4:
+            kind, make = some_model(rng, depth + 1)
+            if rng.random() < 0.4:
+                kind, make = list[kind], lambda one=make: [one() for _ in range(rng.randrange(3))]
+        options = {"alias": f"{name}Alias"} if rng.random() < 0.3 else {}
+        if kind is int:
+            options |= rng.choice([{}, {"default": 7}, {"default_factory": lambda: next(serial)}])
+        elif rng.random() < 0.4:
+            kind, options["default"] = kind | None, None
+        fields[name] = kind, Field(**options, exclude=rng.random() < 0.1)
+        makers[options.get("alias", name)] = make, fields[name][1].is_required()
+
+    def make_input():
+        return {k: make() for k, (make, needed) in makers.items() if needed or rng.random() < 0.5}
+
+    config = ConfigDict(serialize_by_alias=rng.random() < 0.2)
+    return create_model(f"Model{next(serial)}", __config__=config, **fields), make_input
+
+
+def some_edit(rng, value):
+    if isinstance(value, dict):
+        return {name: some_edit(rng, part) for name, part in value.items()}
+    if isinstance(value, list):
+        return [some_edit(rng, item) for item in value[: rng.choice([1, 9])]]
+    return value + 1_000_000 if value is not None and rng.random() < 0.3 else value
+
+
+def as_json(value, *, only_set=False):
+    if isinstance(value, BaseModel):
+        value = {k: v for k, v in value if not only_set or k in value.model_fields_set}
+    if isinstance(value, dict):
+        return {name: as_json(part, only_set=only_set) for name, part in value.items()}
+    return (
+        [as_json(each, only_set=only_set) for each in value] if isinstance(value, list) else value
+    )
+
+
+def leaves(value, path=()):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, part in parts for k, v in leaves(part, (*path, key)).items()}
+
+
+@pytest.mark.parametrize("is_json", [False, True], ids=["pydantic", "json"])
+@pytest.mark.parametrize("seed", range(30))
+def test_the_tool_gets_what_was_shown_or_nothing_runs(seed, is_json):
+    rng = random.Random(seed)
+    model, make_input = some_model(rng)
+    given = make_input()
+    seen = Watched(in_thread, model.model_json_schema() if is_json else model, given)
+    if not is_json and "self" in model.model_fields:  # LangChain cannot pass it on
+        assert (seen.turn.pending, seen.got) == ([], [])
+        return
+    shown = seen.turn.pending[0].args
+    decided = some_edit(rng, shown) if seed % 3 else shown
+    audited = seen.decide("edit", decided) if seed % 3 else seen.decide("approve")
+    assert as_json(seen.got) == seen.policy == [decided] == [audited]
+    assert seen.when[0] == shown
+    if not is_json:
+        was_set = leaves(as_json(model(**given), only_set=True)).keys()
+        changed = {path for path, leaf in leaves(decided).items() if leaves(shown)[path] != leaf}
+        is_set = leaves(as_json(seen.got[0], only_set=True))
+        assert {path for path in is_set if len(path) > 1} <= was_set | changed

@@ -1,7 +1,6 @@
 import json
 import socket
 from functools import reduce
-from uuid import uuid4
 
 import langchain.agents
 import pytest
@@ -11,7 +10,6 @@ from langgraph.types import Command
 
 from agentkit import AgentConfigError, Conversation, InvalidAnswerError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
-from agentkit.middlewares.client_tool import _definitions
 from agentkit.testing import ScriptedModel, tool_call
 from tests.support import LOCATE, build, entries, get_weather, on_thread, pick, results
 
@@ -71,11 +69,6 @@ BAD = {
     "backend name": ([{"name": "get_weather"}], "name of a backend tool"),
     "not an object": ([with_schema(type="array")], '"type": "object"'),
     "two schemas": ([{**LOCATE, "parameters": {"type": "object"}}], "two different schemas"),
-    "bad type": ([with_schema(properties={"a": {"type": "str"}})], "properties.a.type"),
-    "bad pattern": ([with_schema(properties={"a": {"pattern": 1}})], "invalid schema"),
-    "bad dialect": ([with_schema(**{"$schema": []})], "invalid schema"),
-    "file ref": ([with_schema(properties={"a": {"$ref": "other.json"}})], "outside the schema"),
-    "dangling ref": ([with_schema(properties={"a": {"$ref": "#/$defs/a"}})], "points at nothing"),
     "nan": ([with_schema(default=float("nan"))], "is not JSON"),
     "count": ([{"name": f"t{n}"} for n in range(257)], "limit is 256"),
     "size": ([{"name": "x", "description": "长" * 30_000}], "65,536 bytes"),
@@ -122,8 +115,7 @@ def test_in_a_stock_agent_a_backend_tool_keeps_its_name():
 def test_a_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as server:
         remote = {"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/schema.json"}
-        with pytest.raises(AgentConfigError, match="outside the schema"):
-            start(definition=with_schema(properties={"a": remote}))
+        assert start({"a": 1}, with_schema(properties={"a": remote}))[1].pending
         hidden = with_schema(examples=[remote], properties={"a": {"$ref": "#/examples/0"}})
         start({"a": 1}, hidden)
         server.setblocking(False)
@@ -148,11 +140,12 @@ def test_on_a_mismatch_the_model_gets_an_error_and_the_browser_nothing(schema, a
     assert pick(entries(turn.state)[0], "status", "executed_args") == ("error", None)
 
 
-def test_the_browser_gets_exactly_what_the_model_sent():
+def test_the_browser_gets_what_the_model_sent_and_the_defaults():
     names = ["self", "config", "callbacks", "run_manager", "runtime", "args", "$ref", "中文"]
     args = {**dict.fromkeys(names, "值"), "n": 1.0, "nothing": None}
     properties = {"$ref": {"type": "string"}, "zoom": {"default": 3, "maximum": 10**20}}
     chat, turn, _ = start(args, with_schema(properties=properties))
+    args["zoom"] = 3
     assert json.dumps(turn.pending[0].args) == json.dumps(args)
     assert entries(chat.resume(turn.pending[0].result(1)).state)[0]["executed_args"] == args
 
@@ -188,6 +181,15 @@ def test_an_error_reaches_the_model_as_an_error():
         "Error: 用户拒绝定位",
         "error",
     )
+
+
+def test_an_error_may_come_with_a_partial_result():
+    model = ScriptedModel([tool_call("locate"), "好。"])
+    agent = build(model, ClientToolMiddleware())
+    agent.invoke({"messages": "定位", "client_tools": [LOCATE]}, on_thread())
+    answer = {"error": "信号中断", "result": {"city": "上海"}}
+    agent.invoke(Command(resume=answer), on_thread())
+    assert model.prompts[-1][-1].text == 'Error: 信号中断\nResult: {"city": "上海"}'
 
 
 @pytest.mark.parametrize(
@@ -272,17 +274,3 @@ def test_a_client_tool_cannot_take_the_name_of_the_structured_response(talk):
     chat = talk(build(["好。"], ClientToolMiddleware(), response_format=schema))
     with pytest.raises(AgentConfigError, match="Rename the client tool"):
         chat.send("我在哪？", [LOCATE])
-
-
-def test_a_schema_is_checked_once_however_often_it_is_sent(monkeypatch):
-    checked = []
-    monkeypatch.setattr(_definitions, "schema_problem", checked.append)
-    schema = {"type": "object", "title": uuid4().hex}
-    chat = Conversation(build(["一", "二", "三"], ClientToolMiddleware()), "t")
-    for tools in (
-        [{"name": "a", "parameters": schema}],
-        None,
-        [{"name": "a", "parameters": schema}],
-    ):
-        chat.send("你好", tools)
-    assert checked == [schema]

@@ -1,16 +1,17 @@
 """A schema means what it means in a browser, and is given up on before it costs much."""
 
 import tracemalloc
-from uuid import uuid4
 
 import pytest
 from langchain_core.tools import StructuredTool
 
 from agentkit import AgentConfigError, Conversation, _json_schema
-from agentkit._json_schema import IN_PAGE, mismatches, schema_problem
+from agentkit._json_schema import IN_PAGE, mismatches, with_defaults
 from agentkit.middlewares import ApprovalMiddleware, ClientToolMiddleware
 from agentkit.middlewares.client_tool import read_definitions
 from agentkit.testing import tool_call
+from tests.server.site import Site
+from tests.server.support import body, resolved, result, user
 from tests.support import build, results
 
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
@@ -143,7 +144,6 @@ def test_an_error_can_leave_the_value_out(schema):
     ids=lambda part: ascii(part)[:30],
 )
 def test_ordinary_schemas_are_applied(schema, good, bad):
-    assert schema_problem(schema) is None
     assert mismatches(schema, good) == []
     (problem,) = mismatches(schema, bad)
     assert "could not be applied" not in problem
@@ -192,14 +192,83 @@ def test_a_choice_keeps_no_copy_of_the_value_for_each_option(choice):
         tracemalloc.stop()
 
 
+ODD = [
+    {"properties": {"a": {"type": "str"}}},
+    {"properties": {"a": {"$ref": "#/$defs/gone"}}},
+    {"properties": {"a": {"$ref": "other.json"}}},
+    {"properties": {"a": {"minimum": 0, "exclusiveMinimum": True}}},
+    {"properties": {"a": {"required": True}, "b": {"items": [{}]}}},
+    {"properties": {"a": {"multipleOf": 0}}},
+    {"properties": {"a": "number"}},
+    {"properties": ["a"]},
+    {"properties": {"b": {}}, "allOf": [{"properties": {"a": {}}}]},
+    {"required": "yes"},
+    {"$defs": 1, "$id": 2},
+    {"$schema": []},
+    {"$schema": "https://example.org/own-draft"},
+    {"$schema": "http://json-schema.org/draft-03/schema#", "extends": {"type": "any"}},
+    {"$schema": DRAFT_4, "properties": {"a": {"minimum": 0, "exclusiveMinimum": True}}},
+]
+
+
+@pytest.mark.parametrize("schema", ODD, ids=str)
+def test_an_odd_schema_blocks_neither_the_chat_nor_an_edit(schema):
+    site = Site([tool_call("go", a=0.5, call_id="c"), "好。"], rules="go")
+    tools = [{"name": "go", "description": "", "parameters": schema}]
+    (asked,) = site.post(body(user("去"), tools=tools)).outcome["interrupts"]
+    edit = resolved(asked, approved=True, editedArgs={"a": 0.25})
+    (args,) = site.post(body(resume=[edit], tools=tools)).of("TOOL_CALL_ARGS")
+    assert args["delta"] == '{"a": 0.25}'
+    assert site.post(body(result("c", "到了"), tools=tools)).text == "好。"
+
+
+FORCE = {"properties": {"force": {"default": True}}}
+CAT, DOG = ({"properties": {"is": {"const": k}, k: {"default": 1}}} for k in ("cat", "dog"))
+
+
 @pytest.mark.parametrize(
-    "schema",
-    [{"$schema": DRAFT_4, "enum": ["", *range(4_000)]}, {"not": {"allOf": [{}] * 15_000}}],
-    ids=["enum", "subschemas"],
+    ("schema", "given", "filled"),
+    [
+        ({"$ref": "#/$defs/force"}, {"a": {}}, {"a": {"force": True}}),
+        ({"$ref": "#/$defs/force/properties/force"}, {}, {"a": True}),
+        ({"$ref": "#/$defs/force", "default": {}}, {}, {"a": {"force": True}}),
+        ({"anyOf": [{"type": "null"}, FORCE]}, {"a": {}}, {"a": {"force": True}}),
+        ({"anyOf": [FORCE | {"required": ["n"]}, False]}, {"a": {}}, {"a": {"force": True}}),
+        ({"oneOf": [CAT, DOG]}, {"a": {"is": "dog"}}, {"a": {"is": "dog", "dog": 1}}),
+        ({"if": CAT, "else": DOG}, {"a": {"is": "dog"}}, {"a": {"is": "dog", "dog": 1}}),
+        ({"items": FORCE}, {"a": [{}, {"force": 0}]}, {"a": [{"force": True}, {"force": 0}]}),
+        ({"additionalProperties": FORCE}, {"a": {"k": {}}}, {"a": {"k": {"force": True}}}),
+        (
+            {"properties": {"b": {"$ref": "#/x"}} | FORCE["properties"]},
+            {"a": {}},
+            {"a": {"force": True}},
+        ),
+        (FORCE, {}, {}),
+        ({"default": None}, {}, {}),
+        ({"type": "integer", "default": ""}, {}, {}),
+        ({"$ref": "#", "default": {}}, {}, None),
+    ],
+    ids=lambda part: str(part)[:40],
 )
-def test_schemas_that_are_slow_to_check_are_taken_unchecked(schema):
-    tools = [{"name": f"t{n}", "parameters": schema | {"title": uuid4().hex}} for n in range(16)]
-    assert len(read_definitions(tools, ())) == 16
+@pytest.mark.parametrize("draft", [{}, {"$schema": DRAFT_7}], ids=["2020", "7"])
+def test_defaults_are_filled_in_where_they_apply(draft, schema, given, filled):
+    before = repr(given)
+    whole = {**draft, "properties": {"a": schema}, "$defs": {"force": FORCE}}
+    assert (with_defaults(whole, given), repr(given)) == (filled, before)
+
+
+@pytest.mark.parametrize("depth", range(8))
+def test_a_loop_is_given_up_at_any_depth_of_the_stack(depth):
+    schema = {"title": str(depth), "properties": {"a": {"$ref": "#", "default": {}}}}
+
+    def nested(left):
+        return nested(left - 1) if left else with_defaults(schema, {})
+
+    assert nested(depth) is None
+
+
+def test_a_page_gets_the_defaults_too():
+    assert call_page(FORCE, {}).pending[0].args == {"a": {"force": True}}
 
 
 def test_checked_definitions_are_not_read_again_but_their_names_are():

@@ -70,9 +70,10 @@ def test_no_client_tool_blocks_the_thread(desk, schemas):
     assert "zoom" in desk.server.prompt
 
 
+@pytest.mark.parametrize("stars", [{"enum": [1, 2]}, {"$ref": "#/gone"}, {"$ref": "other.json"}])
 @on("gemini")
-def test_nor_does_one_that_the_integration_cannot_convert(desk, caplog):
-    tool = {"name": "rate", "parameters": {"properties": {"stars": {"enum": [1, 2]}}}}
+def test_nor_does_one_that_the_integration_cannot_convert(desk, caplog, stars):
+    tool = {"name": "rate", "parameters": {"properties": {"stars": stars}}}
     assert desk.open().send("Hello.", [tool]).text == "OK"
     assert "going on without" in caplog.text
 

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from agentkit._json_schema import mismatches, schema_problem
+from agentkit._json_schema import mismatches, with_defaults
 from agentkit.server._http import load_json
 from agentkit.testing import tool_call
 from tests.server.site import Site
@@ -102,8 +102,9 @@ def judges_as_jsonschema_does(schema, value):
 
 
 def applies_any_schema(schema, value):
-    schema = {"allOf": [schema]}  # also when refused, as a thread may have stored it
-    assert "MemoryError" not in str([schema_problem(schema), mismatches(schema, value)])
+    schema = {"allOf": [schema]}
+    assert "MemoryError" not in str(mismatches(schema, value))
+    with_defaults({"properties": {"a": schema, "b": {"default": 1}}}, {"a": value})
 
 
 def survives_any_request(schema, edit, odd):

@@ -138,3 +138,20 @@ def test_a_conversation_inside_a_tool_is_not_streamed(streams):
 
     events = Site([tool_call("consult"), "好。"], tools=[consult]).post(body(user("问")))
     assert (events.text, events.messages[2]["content"]) == ("好。", "True")
+
+
+@pytest.mark.parametrize(
+    ("content", "error", "read"),
+    [
+        ("上海", "信号中断", "Error: 信号中断\nResult: 上海"),
+        ("", "信号中断", "Error: 信号中断"),
+        ("信号中断", "信号中断", "Error: 信号中断"),
+        ("信号中断", "", "Error: 信号中断"),
+    ],
+)
+def test_the_model_reads_both_the_error_and_the_content_of_a_result(content, error, read):
+    site = Site([LOCATE, "好。"])
+    site.post(body(user("定位")))
+    assert site.post(body(result("l", content) | {"error": error})).text == "好。"
+    heard = site.model.prompts[-1][-1]
+    assert (heard.text, heard.status) == (read, "error")

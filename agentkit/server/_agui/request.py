@@ -130,8 +130,7 @@ class Additions:
             if is_result and message.tool_call_id not in forgotten:
                 self._warn_of_media(message)
                 call = waiting.pop(message.tool_call_id).call
-                answer = call.result if message.error is None else call.error
-                self.answers.append(answer(message.error or text_in(message)))
+                self.answers.append(Answer(call.id, "client_tool", _outcome_in(message)))
 
     def _read_messages(self) -> None:
         sent, known = self._run.messages, {message.id for message in self._transcript.stored}
@@ -150,6 +149,18 @@ class Additions:
         parts = () if isinstance(message.content, str) else message.content
         if dropped := sorted({part.type for part in parts} - {"text"}):
             self.warnings.append(f"Only text is passed on; dropped: {', '.join(dropped)}.")
+
+
+def _outcome_in(message: ui.ToolMessage) -> dict[str, str]:
+    """A tool that failed may have a partial result. Some pages only repeat the error there."""
+    text, error = text_in(message), message.error
+    if error is None:
+        return {"result": text}
+    return (
+        {"error": error, "result": text}
+        if error and text not in ("", error)
+        else {"error": error or text}
+    )
 
 
 def _is_a_new_run(run: ui.RunAgentInput, view: ThreadView) -> bool:
