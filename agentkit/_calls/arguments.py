@@ -6,6 +6,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Any
 
 from langchain_core.tools import BaseTool
@@ -241,24 +242,23 @@ def _rewritten(given: Any, shown: Any, edit: Any, value: Any) -> Any:
     """`given`, changed only where `edit` differs from `shown`, so that what was unset stays so."""
     if isinstance(edit, dict) and isinstance(shown, dict):
         if not isinstance(given, dict) or given.keys() - shown.keys():  # a default, or reshaped
-            given = {
-                k: v for k, v in shown.items() if k in getattr(value, "model_fields_set", shown)
-            }
+            was_set = getattr(value, "model_fields_set", shown)
+            given = {name: part for name, part in shown.items() if name in was_set}
         parts = dict(value) if isinstance(value, BaseModel | dict) else {}
         return {
             k: given[k] if is_kept else _rewritten(given.get(k), shown.get(k), v, parts.get(k))
             for k, v in edit.items()
             if not (is_kept := k in shown and shown[k] == v) or k in given
         }
-    if all(isinstance(each, list) for each in (shown, edit)) and isinstance(value, list | tuple):
+    if isinstance(edit, list) and isinstance(shown, list) and isinstance(value, list | tuple):
         is_paired = isinstance(given, list) and len(given) == len(shown)
-        rows = list(zip(given if is_paired else [None] * len(shown), shown, value, strict=False))
-        moved = {repr(row[1]): row for row in rows}
-        pairs = (
-            (row if row[1] == item else moved.get(repr(item), row), item)
-            for row, item in zip(rows, edit, strict=False)
-        )
-        return [_rewritten(*row[:2], item, row[2]) for row, item in pairs] + edit[len(rows) :]
+        rows = list(zip(given if is_paired else repeat(None), shown, value, strict=False))
+        by_content, written = {repr(row[1]): row for row in rows}, list(edit)
+        for n, (item, row) in enumerate(zip(edit, rows, strict=False)):
+            # An item that has only moved is found by its content; any other, by its place.
+            was_given, was_shown, part = row if row[1] == item else by_content.get(repr(item), row)
+            written[n] = _rewritten(was_given, was_shown, item, part)
+        return written
     return edit
 
 
