@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, groupby
-from typing import Annotated, Any, NotRequired, Required
+from typing import Annotated, Any, NotRequired, Required, Self
 from uuid import NAMESPACE_OID, uuid5
 
 from langchain.agents.middleware import AgentState
@@ -10,6 +10,7 @@ from langchain_core.messages import AnyMessage, BaseMessage, RemoveMessage, conv
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
 from langgraph.graph.message import add_messages
 
+from agentkit._errors import history_lost
 from agentkit._upstream import PRIVATE, is_a_summary
 from agentkit.middlewares.audit import append_writes, bound_of
 
@@ -17,6 +18,19 @@ _FEWEST_UPDATES_PER_SNAPSHOT = 100
 
 
 class Deltas(DeltaChannel[Any]):
+    _has_snapshot = False
+
+    def from_checkpoint(self, checkpoint: Any) -> Self:
+        channel = super().from_checkpoint(checkpoint)
+        channel._has_snapshot = checkpoint is not self.checkpoint()  # which is always "missing"
+        return channel
+
+    def replay_writes(self, writes: Sequence[Any]) -> None:
+        """LangGraph asks this only of a key that has been written."""
+        if not writes and not self._has_snapshot:
+            raise history_lost(self.key)
+        super().replay_writes(writes)
+
     @property
     def snapshot_frequency(self) -> int:
         return self._interval(self.get() if self.is_available() else [])
@@ -94,7 +108,8 @@ class CompactState(AgentState[Any]):
     """Stores what each step adds to the messages and the audit, and not both lists every time.
 
     It rests on LangGraph's `DeltaChannel`, which is in beta. A checkpoint is rebuilt from those
-    before it, so delete a thread whole and never prune it. Subclass it to add keys of your own.
+    before it, so delete a thread whole and never prune it: one that has lost its history raises
+    `AgentConfigError`. Subclass it to add keys of your own.
 
     Example:
         ```python

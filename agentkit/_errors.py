@@ -91,3 +91,11 @@ def missing_extra(feature: str, extra: str) -> ImportError:
         f'pip install "agentkit-middleware[{extra}] @ git+<its URL>". In a clone, run: '
         f'pip install ".[{extra}]"'
     )
+
+
+def history_lost(key: str) -> AgentConfigError:
+    return AgentConfigError(
+        f"This thread's {key!r} cannot be rebuilt: CompactState needs its earlier checkpoints, and "
+        "they are gone. Restore them, or call the checkpointer's delete_thread(). If you prune, "
+        "or the checkpointer keeps only the latest, do not use CompactState."
+    )

@@ -343,6 +343,11 @@ def is_resuming() -> bool:
     return bool(get_config()["configurable"].get("__pregel_resuming"))
 
 
+def write_state(key: str, value: Any) -> None:
+    """Add to the running task's update, and leave the shape of its result alone."""
+    get_config()["configurable"]["__pregel_send"]([(key, value)])
+
+
 def top_checkpoint_id() -> str | None:
     """`None` in a callback that runs before its task."""
     return ensure_config()["configurable"].get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
@@ -450,6 +455,23 @@ def paused_tasks(saved: CheckpointTuple) -> dict[str, StoredTask]:
 def without_unnamed_answer(saved: CheckpointTuple) -> CheckpointTuple:
     writes = [each for each in saved.pending_writes or () if each[:2] != (_NO_TASK, RESUME)]
     return saved._replace(pending_writes=writes)
+
+
+def batch_asked_at(saved: CheckpointTuple) -> list[tuple[str, Any]]:
+    """The name and arguments of each call in a batched approval, which stays once answered."""
+    asked = (i.value for _, kind, v in saved.pending_writes or () if kind == INTERRUPT for i in v)
+    batches = (each.get("action_requests", ()) for each in asked if isinstance(each, dict))
+    return [(action["name"], action["args"]) for batch in batches for action in batch]
+
+
+def leads_to_the_model(saved: CheckpointTuple) -> bool:
+    return f"branch:to:{MODEL_NODE}" in saved.checkpoint["channel_values"]
+
+
+def updates_since_snapshot(saved: CheckpointTuple) -> dict[str, int]:
+    """By key. A `DeltaChannel` has at least that many writes to replay."""
+    counters = saved.metadata.get("counters_since_delta_snapshot") or {}
+    return {key: updates for key, (updates, _) in counters.items()}
 
 
 def sends_in(saved: CheckpointTuple | None) -> list[Any]:

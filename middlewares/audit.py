@@ -28,6 +28,7 @@ from langgraph.errors import GraphBubbleUp, is_invalid_resume
 from langgraph.types import Command
 
 from .. import _marks as marks
+from .. import _upstream as upstream
 from .._calls.call import Call, current_run
 from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, LimitExceededError, logger
@@ -48,6 +49,8 @@ Entry: TypeAlias = dict[str, Any]
 
 MAX_TEXT_CHARACTERS = 1_000
 MASKED = "***"
+# On an entry in the trail, until the sink has taken it.
+_UNSENT = "unsent"
 # Shorter values are masked as arguments, but would match all over ordinary text.
 _MIN_SECRET_CHARACTERS = 3
 _MAX_FAILED_PARSES = 20  # each can read the whole text
@@ -153,6 +156,19 @@ def tool_details(call: ToolCall, outcome: dict[str, Any], ending: Any, mask: Mas
     }
 
 
+def reported_usage(response: LLMResult) -> dict[str, Any] | None:
+    """In the form of `usage_metadata`. Older integrations report only their provider's own."""
+    reply: Any = getattr(response.generations[0][0], "message", None)
+    if usage := getattr(reply, "usage_metadata", None):
+        return dict(usage)
+    if not (own := reply and reply.response_metadata.get("token_usage")):
+        return None
+    read = own.get("input_tokens") or own.get("prompt_tokens") or 0
+    written = own.get("output_tokens") or own.get("completion_tokens") or 0
+    total = own.get("total_tokens") or read + written
+    return {"input_tokens": read, "output_tokens": written, "total_tokens": total}
+
+
 class ModelCalls(BaseCallbackHandler):
     """Notes each call that really reaches a model, through retries and fallbacks."""
 
@@ -181,8 +197,7 @@ class ModelCalls(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if running := self._running.pop(run_id, None):
-            reply = getattr(response.generations[0][0], "message", None)
-            self._note(*running, "ok", usage=plain(getattr(reply, "usage_metadata", None)))
+            self._note(*running, "ok", usage=plain(reported_usage(response)))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         if running := self._running.pop(run_id, None):
@@ -202,17 +217,17 @@ def append_entries(trail: list[Entry], new: list[Entry]) -> list[Entry]:
 
     The newest entry's `keep` bounds the result. It travels in the data so that every schema and
     workflow honours it, and so that a replay gives the same trail after the option has changed.
+    An unsent entry outlasts the bound, until it is written again without its mark.
     """
-    known = {entry["id"] for entry in trail}
+    known = {entry["id"]: entry for entry in trail}
+    sent = {entry["id"]: entry for entry in new if _UNSENT not in entry}
     if keep := bound_of(new):
         # What comes before a known entry was here too, and has been dropped.
         new = new[max((n for n, entry in enumerate(new) if entry["id"] in known), default=0) :]
-    longer = trail.copy()
     for entry in new:
-        if entry["id"] not in known:
-            known.add(entry["id"])
-            longer.append(entry)
-    return longer[-keep:] if keep else longer
+        known.setdefault(entry["id"], entry)
+    longer = [sent.get(key, entry) if _UNSENT in entry else entry for key, entry in known.items()]
+    return [*(e for e in longer[:-keep] if _UNSENT in e), *longer[-keep:]] if keep else longer
 
 
 def append_writes(trail: list[Entry], writes: Sequence[list[Entry]]) -> list[Entry]:
@@ -238,7 +253,9 @@ class Round(TypedDict):
 def last_round(state: Mapping[str, Any], new: Iterable[Entry] = ()) -> Round | None:
     """From the trail, or from `audit_round` if the trail has dropped that reply."""
     recorded: dict[str, list[str]] = {}
-    for entry in chain(reversed(list(new)), reversed(state.get("audit", ()))):
+    trail = state.get("audit", [])
+    # What lies past the bound is unsent, with gaps between.
+    for entry in reversed([*trail[-(bound_of(trail) or 0) :], *new]):
         if entry["kind"] == "model":
             return Round(id=entry["id"], tool_call_ids=entry["tool_call_ids"], recorded=recorded)
         if entry["kind"] == "tool":
@@ -291,7 +308,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         track: State keys whose changes are recorded too.
         mask: Argument names whose values are recorded as `***`.
         sink: Called with each entry, including a failure that ends the run and so never
-            reaches state. Async runs call it on a thread.
+            reaches state. If it raises, it gets that entry again later. Async runs call it on a
+            thread.
         keep: How many of the latest entries stay in state. Default: all. The sink still gets all.
 
     Example:
@@ -331,6 +349,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         is_a_bound = keep is None or is_count(keep, least=1)
         require(is_a_bound, "AuditMiddleware's keep", "a number of entries, 1 or more")
         self._track, self._mask, self._sink, self._keep = tuple(track), Mask(mask), sink, keep
+        self._held: dict[str, Entry] = {}
+        """What the sink has missed and no checkpoint holds."""
         if track or keep:
             own = self.state_schema  # a subclass may have declared keys of its own
             self.state_schema = new_class(own.__name__, (_WorkingState, own))
@@ -347,7 +367,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         except Exception as error:
             if not _is_pause(error):
                 calls.note_failure(error)
-            yield from self._publish(calls.entries)
+            yield from self._publish(calls.entries, is_stored=False)
             raise
         if refusal := refusal_in(response):
             calls.note_refusal(refusal)
@@ -361,13 +381,14 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate = Gate.of(request)
         call, call_id = gate.call, request.tool_call["id"]
-        entry = partial(self._entry, call, Stopwatch())
+        batched = yield from _batched_decision(call, request.state)
+        entry = partial(self._entry, call, Stopwatch(), batched=batched)
 
         try:
             result = yield from gate.through(request)
         except Exception as error:
             if not _is_pause(error):
-                yield from self._publish([entry(error)])
+                yield from self._publish([entry(error)], is_stored=False)
             raise
         # Parallel calls all see the same state, so one of them reports its changes.
         update: dict[str, Any] = {"audit": []}
@@ -380,8 +401,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             update = {"audit": [*request.state.get("audit", ()), *update["audit"]]}
         return with_update(result, update)
 
-    def _entry(self, call: Call, stopwatch: Stopwatch, ending: Any) -> Entry:
-        details = tool_details(call.proposed, call.outcome(), ending, self._mask)
+    def _entry(self, call: Call, stopwatch: Stopwatch, ending: Any, batched: str = "") -> Entry:
+        details = tool_details(call.proposed, _after(batched, call.outcome()), ending, self._mask)
         return stopwatch.entry(call.origin.key, "tool", **details)
 
     def _after_agent(self, own_hook: Wait, state: Any, runtime: Runtime[Any]) -> Steps[Any]:
@@ -450,17 +471,44 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             # These entries may push out the reply, which `_unseen_calls` has yet to read.
             if not opens_a_round and (noted := last_round(state, new)):
                 update["audit_round"] = noted
-        yield from self._publish(new)
+        # Only at a model call, as parallel tool calls would each send them.
+        resent = yield from self._resend(trail if trail and opens_a_round and self._sink else [])
+        yield from self._publish(new, is_stored=bool(new and new[0]["thread_id"]))
+        new[:0] = resent
 
-    def _publish(self, entries: list[Entry]) -> Steps[None]:
-        if (sink := self._sink) is None:
-            return
+    def _resend(self, trail: list[Entry]) -> Steps[list[Entry]]:
+        """Returns the unsent entries that the sink has now taken, without their marks."""
+        sent = []
+        for entry in (dict(each) for each in trail if _UNSENT in each):
+            del entry[_UNSENT]
+            if (yield from self._send(entry)):
+                sent.append(entry)
+            elif _UNSENT in trail[-1]:  # the sink is down, and not just refusing this one
+                break
+        return sent
+
+    def _publish(self, entries: list[Entry], *, is_stored: bool) -> Steps[None]:
+        for key in list(self._held):
+            if (held := self._held.pop(key, None)) and not (yield from self._send(held)):
+                self._held[key] = held
+                break
         for entry in entries:
-            try:
-                yield Wait(partial(sink, deepcopy(entry)))
-            except Exception:
-                # Failing the run here would lose the result of a tool that has already run.
-                logger.exception("The audit sink failed on entry %s.", entry["id"])
+            if (yield from self._send(entry)):
+                self._held.pop(entry["id"], None)  # an earlier try must not get the last word
+            elif is_stored:
+                entry[_UNSENT] = True
+            else:
+                self._held[entry["id"]] = deepcopy(entry)
+
+    def _send(self, entry: Entry) -> Steps[bool]:
+        try:
+            if self._sink is not None:
+                yield Wait(partial(self._sink, deepcopy(entry)))
+        except Exception:
+            # Failing the run here would lose the result of a tool that has already run.
+            logger.exception("The audit sink failed on entry %s, which is kept.", entry["id"])
+            return False
+        return True
 
 
 # The place of a guard that answers in the model's stead.
@@ -490,9 +538,31 @@ def _outcome_of(result: Any) -> Any:
     if is_a_decision(result) and marks.OUTCOME not in result.response_metadata:
         rejected = result.status == "error"
         decision, status = ("reject", "rejected") if rejected else ("respond", "responded")
-        decisions = [{"by": None, "decision": decision, "time": None}]
-        return {"status": status, "decision": decision, "decisions": decisions}
+        return _after(decision, {"status": status})
     return result.response_metadata.get(marks.OUTCOME) or {"status": "unknown"}
+
+
+def _after(decision: str, outcome: dict[str, Any]) -> dict[str, Any]:
+    """An outcome with a decision that LangChain's layer took first. That names nobody."""
+    if not decision:
+        return outcome
+    vote, later = {"by": None, "decision": decision, "time": None}, outcome.get("decision")
+    speaks = not later or (later, decision) == ("approve", "edit")
+    return outcome | (vote if speaks else {}) | {"decisions": [vote, *outcome.get("decisions", ())]}
+
+
+def _batched_decision(call: Call, state: Mapping[str, Any]) -> Steps[str]:
+    """How a call got past LangChain's batched approval. Only its question shows an approval."""
+    if (edits := state.get(upstream.LANGCHAIN_APPROVAL_KEY)) is None or not call.store:
+        return ""
+    if call.proposed["id"] in edits:
+        return "edit"
+    saver, config = call.store.saver, upstream.config_at(upstream.graph_namespace(call.task), None)
+    while config and (saved := (yield either(saver.get_tuple, saver.aget_tuple, config))):
+        if (call.proposed["name"], call.proposed["args"]) in upstream.batch_asked_at(saved):
+            return "approve"
+        config = not upstream.leads_to_the_model(saved) and saved.parent_config
+    return ""
 
 
 def _checking_at_the_end(base: type[AuditMiddleware]) -> dict[str, Any]:

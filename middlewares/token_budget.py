@@ -4,20 +4,22 @@ from typing import Annotated, Any, Literal, NotRequired
 from uuid import UUID
 
 from langchain.agents import middleware as built_ins
-from langchain.agents.middleware import AgentState, ModelRequest
+from langchain.agents.middleware import AgentState, ModelRequest, ToolCallRequest
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.outputs import LLMResult
 from langgraph.channels import UntrackedValue
 
 from .. import _marks as marks
+from .._calls.gate import WrapsToolCalls
 from .._errors import LimitExceededError
-from .._messages import users_messages
+from .._messages import ToolResult, users_messages
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
 from .._options import Placement, Placements, is_count, require
+from .._steps import Steps
 from .._text import to_json
-from .._upstream import OUTPUT_ONLY, PRIVATE, latest
-from .audit import REFUSES_MODEL_CALLS
+from .._upstream import OUTPUT_ONLY, PRIVATE, latest, write_state
+from .audit import REFUSES_MODEL_CALLS, reported_usage
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
 _BYTES_PER_TOKEN = 3
@@ -33,11 +35,11 @@ class TokenBudgetState(AgentState[Any]):
     thread_tokens: NotRequired[Annotated[int, OUTPUT_ONLY, latest]]
     token_run_model_calls: NotRequired[Annotated[int, PRIVATE, latest]]
     token_run_message_id: NotRequired[Annotated[str | None, PRIVATE, latest]]
-    # Never checkpointed, so it is set only once this invocation has called the model.
+    # Never checkpointed, so it is set only once this invocation has carried the run on.
     token_run_is_live: NotRequired[Annotated[bool, PRIVATE, UntrackedValue(bool, guard=False)]]
 
 
-class TokenBudgetMiddleware(WrapsModelCalls):
+class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
     """Counts reported usage in `run_tokens` and `thread_tokens`, and stops at a budget.
 
     A run starts with a user's message and lasts through its pauses. The budget is checked before
@@ -82,6 +84,21 @@ class TokenBudgetMiddleware(WrapsModelCalls):
         require(on_limit in ("end", "raise"), f"{who}'s on_limit", "'end' or 'raise'")
         self._raises = on_limit == "raise"
 
+    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        # After a pause the tools come first, so what a hook adds after them starts no run.
+        said_id, _ = _latest_from_the_user(request.state["messages"])
+        if said_id == request.state.get("token_run_message_id"):
+            write_state("token_run_is_live", True)
+        result = yield from super()._around_tool(request)
+        for part in result if isinstance(result, list) else [result]:
+            match getattr(part, "update", None):
+                case {"messages": list(added)}:
+                    added[:] = convert_to_messages(added)
+                    # One that has an id may be the user's own, in a history that is handed on.
+                    for message in (each for each in users_messages(added) if not each.id):
+                        message.response_metadata[marks.FROM_A_TOOL] = True
+        return result
+
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         state: Any = request.state
         said_id, is_answered = _latest_from_the_user(state["messages"])
@@ -119,7 +136,7 @@ def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool
         if marks.DELIVERY in message.response_metadata:  # a summary may have taken its note
             return message.id, is_answered
         # LangChain marks the summaries and notices that it writes in the user's role.
-        if users_messages([message]):
+        if users_messages([message]) and marks.FROM_A_TOOL not in message.response_metadata:
             return message.id, is_answered
     return None, True
 
@@ -140,7 +157,7 @@ class _Meter(BaseCallbackHandler):
             return
         prompt, tools = self._sent.pop(run_id)
         reply: Any = getattr(response.generations[0][0], "message", None)
-        usage = getattr(reply, "usage_metadata", None) or {}
+        usage = reported_usage(response) or {}
         parts = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
         reported = max(usage.get("total_tokens", 0), parts)
         self.tokens += reported or _estimate([*prompt, reply], tools)

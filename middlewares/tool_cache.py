@@ -3,6 +3,9 @@
 import hashlib
 import json
 import math
+import re
+import sched
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Literal
@@ -21,9 +24,16 @@ from .._messages import message_in
 from .._options import caller_id, read_tool_names, require, require_function, seconds
 from .._steps import Steps, blocking
 from .._text import plain
+from .._upstream import injected_parameters
 from .client_tool import browser_tool
 
 _SECONDS_TO_REMEMBER_A_PAUSE = 30 * 24 * 3600
+# What changes as a thread runs, and says nothing of who is calling.
+_RUNNING_CONFIG = ("__pregel_", "__agentkit_", "checkpoint_", "lc_tool_call_id", "run_id")
+_RUNNING_STATE = re.compile(
+    r"messages|jump_to|remaining_steps|audit(_round|_tracked)?|hook_(count|trace)|last_hook"
+    r"|token_run_\w+|(run|thread)_(tokens|(model|tool)_call_count)|hitl_edited_tool_calls"
+)
 
 
 class ToolCacheMiddleware(WrapsToolCalls):
@@ -35,8 +45,8 @@ class ToolCacheMiddleware(WrapsToolCalls):
     Args:
         *tool_names: Tools or their names.
         ttl: How long a result is kept: a `timedelta` or seconds, rounded up to whole ones.
-        scope: Who shares results: one `"thread"`, `"everyone"`, or the callers for whose context
-            a function returns the same id.
+        scope: Who shares results: one caller in one `"thread"`, `"everyone"`, or the callers for
+            whose context a function returns the same id.
         cache: Any LangGraph cache. The default is in memory.
 
     Example:
@@ -62,14 +72,16 @@ class ToolCacheMiddleware(WrapsToolCalls):
         require(isinstance(cache, BaseCache | None), "ToolCacheMiddleware's cache", example)
         self._ttl, self._scope = math.ceil(ttl), scope
         self._cache: BaseCache[Any] = InMemoryCache() if cache is None else cache
+        self._expiries = sched.scheduler(time.time)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
         tool, gate = request.tool, Gate.of(request)
         if tool is None or tool.name not in self._tool_names or browser_tool(request):
             return (yield request)
         call = gate.call
+        yield blocking(self._expiries.run, blocking=False)
         may_hit = not (call.is_over or call.started_earlier)
-        if not may_hit or (owner := (yield blocking(self._owner, request))) is None:
+        if not may_hit or (owner := (yield blocking(self._caller, request, tool))) is None:
             return (yield request)
         args = call.read(Parameters(tool), request.tool_call["args"])[0].shown
         key, paused = _key(tool, owner, args), (("agentkit_paused",), call.task.task_id)
@@ -92,16 +104,41 @@ class ToolCacheMiddleware(WrapsToolCalls):
             yield from self._store(_key(tool, owner, call.executed_args), stored, self._ttl)
         return result
 
-    def _owner(self, request: ToolCallRequest) -> list[str] | None:
+    def _caller(self, request: ToolCallRequest, tool: BaseTool) -> list[str] | None:
+        """Calls share results only if this is the same. `None` shares with nobody."""
         if callable(self._scope):
             return ["id", caller_id(self._scope, request.runtime.context, f"{self.name}'s scope")]
         if self._scope == "everyone":
             return []
-        thread_id = request.runtime.config.get("configurable", {}).get("thread_id")
-        return None if thread_id is None else ["thread", str(thread_id)]
+        try:
+            known = _known_of_the_caller(request, tool)
+            return known and ["thread", BaseCache.serde.dumps_typed(known)[1].hex()]
+        except TypeError:
+            logger.warning("%s cannot compare this run's context. Give it a scope.", self.name)
+            return None
 
     def _store(self, key: FullKey, value: Any, ttl: int) -> Steps[None]:
         yield from _unless_broken(self._cache.set, {key: (value, ttl)})
+        if isinstance(self._cache, InMemoryCache):  # it frees a value only when asked for it
+            self._expiries.enter(ttl, 0, self._cache.get, ([key],))
+
+
+def _known_of_the_caller(request: ToolCallRequest, tool: BaseTool) -> Any:
+    """All by which a tool could tell one caller from another, or `None` if that is not known."""
+    runtime, store = request.runtime, Gate.of(request).call.store
+    is_given_more = injected_parameters(tool)
+    if store is None or (is_given_more and runtime.store is not None):
+        return None
+    config = {k: v for k, v in runtime.config["metadata"].items() if not k.startswith("langgraph_")}
+    config |= runtime.config["configurable"]
+    state = request.state if is_given_more else {}
+    return [
+        request.state["messages"][0].id,  # a thread's id may be used again
+        store.user,
+        runtime.context,
+        {key: config[key] for key in sorted(config) if not key.startswith(_RUNNING_CONFIG)},
+        {key: value for key, value in state.items() if not _RUNNING_STATE.fullmatch(key)},
+    ]
 
 
 def _key(tool: BaseTool, owner: list[str], args: Any) -> FullKey:

@@ -772,6 +772,32 @@ def test_an_agent_says_that_it_is_one_and_runs_a_call_written_in_the_models_name
     assert graph.invoke(None, THREAD)["messages"][1].text == "paid 7"
 
 
+def test_a_task_can_write_a_key_beside_its_result():
+    class Noted(AgentState):
+        note: str
+
+    state = run(agent(tools=[paying(lambda: up.write_state("note", "好"))], state_schema=Noted))
+    assert (state["note"], result_of(state).text) == ("好", "paid")
+
+
+def test_a_batched_question_stays_in_the_checkpoint_after_the_models():
+    graph = agent(HumanInTheLoopMiddleware({"pay": True}))
+    run(graph)
+    resume(graph, {"decisions": [{"type": "approve"}]})
+    saved = list(graph.checkpointer.list(THREAD))[::-1]
+    assert [n for n, each in enumerate(saved) if up.leads_to_the_model(each)] == [1, 4]
+    assert [up.batch_asked_at(each) for each in saved[1:4]] == [[], [("pay", {"amount": 0})], []]
+
+
+def test_a_checkpoint_counts_the_updates_that_must_be_replayed():
+    class Deltas(TypedDict):
+        items: Annotated[list, DeltaChannel(lambda old, writes: sum(writes, old))]
+
+    graph = StateGraph(Deltas).add_node("add", lambda _: {"items": [2]}).add_edge(START, "add")
+    run(graph := graph.compile(InMemorySaver()), {"items": [1]})
+    assert up.updates_since_snapshot(latest(graph)) == {"items": 2}
+
+
 def test_every_assumption_is_tested_here():
     source = inspect.getsource(inspect.getmodule(agent))
     only_types = {"Graph", "Middleware", "StoredTask", "Writes"}

@@ -17,6 +17,7 @@ from langgraph.errors import GraphBubbleUp
 from agentkit import _upstream as upstream
 from agentkit._calls.call import ASIDE_KEY, Call, Origin, Run
 from agentkit._calls.gate import ToolWatcher, guarded_tool_nodes
+from agentkit._errors import history_lost
 from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, T, arun, on_a_thread, relay, run
 from agentkit._upstream import Graph, StoredTask, TaskResult
@@ -41,6 +42,7 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         self.paused: dict[str, StoredTask] = {}
         self.sends: dict[str, list[Any]] = {}
         self.latest: dict[str, Any] = {}
+        self._updates: dict[str, Any] = {}
         self.spare: dict[str, Any] = {}
         """For the run that directly follows a view. Each serves once, as a run changes it."""
         for name in ("list", "alist", "get_transcript", "aget_transcript", "get_next_version"):
@@ -92,6 +94,11 @@ class LockedSaver(BaseCheckpointSaver[Any]):
             found = upstream.without_unnamed_answer(found)
             self.paused |= upstream.paused_tasks(found)
             self.sends[found.checkpoint["id"]] = upstream.sends_in(found)
+            self._updates[_key(found.config, None)] = upstream.updates_since_snapshot(found)
+        for key in channels or ():
+            expected = self._updates.get(_key(config, None), {}).get(key, 0)
+            if "seed" not in found[key] and len(found[key]["writes"]) < expected:
+                raise history_lost(key)
         self.latest[_key(config, channels)] = found
         return found
 

@@ -9,6 +9,7 @@ import langchain.agents
 import pytest
 from langchain.agents.middleware import AgentState
 from langchain_core.messages import HumanMessage, RemoveMessage
+from langgraph.checkpoint.postgres import ShallowPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
@@ -18,6 +19,7 @@ import agentkit
 import agentkit.middlewares as pack
 from agentkit import AgentConfigError, CompactState, create_middleware
 from agentkit.testing import ScriptedModel, tool_call
+from tests.stores import new_postgres_database
 from tests.support import LOCATE, build, entries, get_weather, on_thread, payments
 
 
@@ -157,6 +159,42 @@ def test_a_thread_given_bare_text_switches_back_once_its_messages_are_stored_who
         compact.update_state(thread, {"messages": Overwrite(messages)})
         assert ordinary.get_state(thread).values["messages"] == messages
         assert ordinary.invoke({"messages": "再问"}, thread)["messages"][:-2] == messages
+
+
+@pytest.mark.filterwarnings("ignore:ShallowPostgresSaver")
+def test_a_checkpointer_that_keeps_one_checkpoint_is_an_error():
+    with new_postgres_database() as url, ShallowPostgresSaver.from_conn_string(url) as saver:
+        saver.setup()
+        agent = build(["一", "二"], checkpointer=saver, state_schema=CompactState)
+        agent.invoke({"messages": "你好"}, on_thread())
+        with pytest.raises(AgentConfigError, match="CompactState needs its earlier checkpoints"):
+            agent.invoke({"messages": "你好"}, on_thread())
+
+
+def pruned(database, turns, kept):
+    model = ScriptedModel(["好。"], repeat=True)
+    agent = build(model, checkpointer=SqliteSaver(database), state_schema=CompactState)
+    for _ in range(turns):
+        agent.invoke({"messages": "你好"}, on_thread())
+    latest = f"SELECT checkpoint_id FROM checkpoints ORDER BY 1 DESC LIMIT {kept}"
+    for table in ("writes", "checkpoints"):
+        database.execute(f"DELETE FROM {table} WHERE checkpoint_id NOT IN ({latest})")
+    return agent
+
+
+@pytest.mark.parametrize(("turns", "kept"), [(3, 1), (3, 6), (15, 3)])
+def test_a_pruned_thread_is_an_error_until_it_is_deleted(database, turns, kept):
+    agent = pruned(database, turns, kept)
+    chat = agentkit.Conversation(agent, "t")
+    with pytest.raises(AgentConfigError, match="'messages' cannot be rebuilt"):
+        chat.send("还在吗")
+    agent.checkpointer.delete_thread("t")
+    assert len(chat.send("你好").state["messages"]) == 2
+
+
+def test_pruning_that_spares_the_last_snapshot_loses_nothing(database):
+    chat = agentkit.Conversation(pruned(database, 15, 12), "t")
+    assert len(chat.send("还在吗").state["messages"]) == 32
 
 
 def test_a_schema_that_would_turn_it_off_is_refused():

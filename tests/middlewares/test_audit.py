@@ -1,3 +1,4 @@
+import asyncio
 import json
 import threading
 from datetime import UTC, datetime
@@ -167,6 +168,46 @@ def test_a_rejection_in_batched_mode_is_recorded():
     invoke(agent)
     state = agent.invoke(Command(resume={"decisions": [{"type": "reject"}]}), on_thread())
     assert [pick(e, "status", "executed_args") for e in entries(state)] == [("rejected", None)]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+@pytest.mark.parametrize("mode", ["invoke", "ainvoke"])
+def test_every_decision_in_batched_mode_is_recorded(mode, order, durability):
+    pay, paid = payments()
+    rule = {"allowed_decisions": ["approve", "edit", "reject"]}
+    rule["when"] = lambda request: request.tool_call["args"]["amount"] > 1
+    stack = AuditMiddleware(), HumanInTheLoopMiddleware({"pay": rule}), after_model(lambda *_: None)
+    script = [
+        [tool_call("pay", amount=n) for n in (1, 2, 3, 4)],
+        tool_call("pay", amount=1),
+        "好。",
+    ]
+    agent = build(script, *stack[::order], tools=[pay], factory=STOCK)
+    invoke(agent)
+    edit = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount": 30}}}
+    answer = Command(resume={"decisions": [{"type": "approve"}, edit, {"type": "reject"}]})
+    if mode.startswith("a"):
+        state = asyncio.run(agent.ainvoke(answer, on_thread(), durability=durability))
+    else:
+        state = agent.invoke(answer, on_thread(), durability=durability)
+    assert sorted(paid) == [1, 1, 2, 30]
+    told = [
+        (e["decision"], len(e["decisions"]), (e["executed_args"] or {}).get("amount"))
+        for e in entries(state)
+    ]
+    unasked = (None, 0, 1)
+    assert told == [unasked, ("approve", 1, 2), ("edit", 1, 30), ("reject", 1, None), unasked]
+
+
+def test_a_batched_edit_speaks_for_a_call_that_is_then_approved(talk):
+    stack = AuditMiddleware(), HumanInTheLoopMiddleware({"pay": True}), ApprovalMiddleware("pay")
+    chat = talk(build([tool_call("pay", amount=3), "好。"], *stack, tools=[payments()[0]]))
+    edit = {"type": "edit", "edited_action": {"name": "pay", "args": {"amount": 30}}}
+    turn = chat.resume(chat.send("付").pending[0].answer({"decisions": [edit]}))
+    (entry,) = entries(chat.resume(turn.pending[0].approve(by="li")).state)
+    assert pick(entry, "decision", "by") == ("edit", None)
+    assert [each["by"] for each in entry["decisions"]] == [None, "li"]
 
 
 def test_a_call_answered_further_out_is_never_said_not_to_have_run():

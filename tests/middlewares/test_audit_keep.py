@@ -121,6 +121,70 @@ def test_a_hand_off_takes_the_bounded_trail_along():
     assert [entry["name"] for entry in state["audit"]] == ["scripted", "hand_off"]
 
 
+class Sink:
+    def __init__(self):
+        self.refuses, self.tries, self.taken = lambda entry: True, 0, []
+
+    def __call__(self, entry):
+        self.tries += 1
+        if self.refuses(entry):
+            raise OSError("down")
+        self.taken.append(entry)
+
+    def come_back(self):
+        self.refuses = lambda entry: False
+
+
+@both_states
+@pytest.mark.parametrize("keep", [None, 2])
+def test_what_the_sink_missed_stays_in_state_and_reaches_it_after_a_restart(talk, schema, keep):
+    sink, saver = Sink(), InMemorySaver()
+
+    def turn():
+        model = ScriptedModel([weather("北京", "上海"), "晴。"], repeat=True)
+        audit, options = AuditMiddleware(keep=keep, sink=sink), {"state_schema": schema}
+        agent = build(model, audit, tools=[get_weather], checkpointer=saver, **options)
+        return talk(agent).send("天气").state["audit"]
+
+    missed = [turn() for _ in range(6)][-1]
+    assert [entry.pop("unsent") for entry in missed] == [True] * 24
+    assert sink.tries < 2 * 24
+    sink.come_back()
+    trail = [turn() for _ in range(2)][-1]
+    assert sink.taken[:24] == missed
+    assert len({entry["id"] for entry in sink.taken}) == len(sink.taken) == 32
+    assert len(trail) == (keep or 32)
+    assert all(entry in sink.taken for entry in trail)
+
+
+@both_states
+def test_an_entry_that_the_sink_never_takes_holds_up_no_other(schema):
+    sink, cities = Sink(), ["北京", "拉萨", "上海"]
+    model = ScriptedModel([weather(*cities), "晴。"], repeat=True)
+    stack = answers_for_lhasa, AuditMiddleware(keep=1, sink=sink)
+    agent = build(model, *stack, tools=[get_weather], factory=STOCK, state_schema=schema)
+    first = agent.invoke({"messages": "天气"}, on_thread())["audit"][0]
+    sink.refuses = lambda entry: entry["id"] == first["id"]
+    for _ in range(2):
+        trail = agent.invoke({"messages": "天气"}, on_thread())["audit"]
+    assert trail == [first, sink.taken[-1]]
+    assert sorted(e["args"]["city"] for e in sink.taken if "args" in e) == sorted(cities * 3)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_the_sink_gets_what_it_missed_and_no_checkpoint_holds(has_threads):
+    sink, replies = Sink(), iter([OSError("断网"), "一", "二"])
+    model = ScriptedModel([lambda *_: next(replies)], repeat=True)
+    options = {} if has_threads else {"checkpointer": None}
+    agent, config = build(model, AuditMiddleware(sink=sink), **options), on_thread()
+    with pytest.raises(OSError, match="断网"):
+        agent.invoke({"messages": "你好"}, config if has_threads else None)
+    agent.invoke({"messages": "你好"}, config if has_threads else None)
+    sink.come_back()
+    agent.invoke({"messages": "你好"}, config if has_threads else None)
+    assert sorted(entry["status"] for entry in sink.taken) == ["error", "ok", "ok"]
+
+
 @pytest.mark.parametrize("keep", [0, -1, True, 2.5, "10"])
 def test_keep_must_be_a_count(keep):
     with pytest.raises(AgentConfigError, match="1 or more"):

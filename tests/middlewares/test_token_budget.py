@@ -1,9 +1,13 @@
+import langchain.agents
 import pytest
 from langchain.agents.middleware import ModelRetryMiddleware, SummarizationMiddleware
+from langchain.tools import ToolRuntime, tool
+from langchain_community.chat_models import ChatTongyi
 from langchain_core.language_models import FakeListChatModel
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.messages.tool import invalid_tool_call
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
 from agentkit import (
     AgentConfigError,
@@ -18,9 +22,9 @@ from agentkit.middlewares import (
     TokenBudgetMiddleware,
     ToolCallRepairMiddleware,
 )
-from agentkit.testing import ScriptedModel, tool_call
+from agentkit.testing import FakeDashScope, ScriptedModel, tool_call
 from agentkit.tongyi import count_tokens
-from tests.support import build, entries, get_weather, on_thread, pick
+from tests.support import Chat, Plain, build, entries, get_weather, on_thread, pick
 
 USAGE = {"input_tokens": 70, "output_tokens": 30, "total_tokens": 100}
 WEATHER = [tool_call("get_weather", call_id="call_1", city="北京")]
@@ -74,6 +78,80 @@ def test_a_hook_that_speaks_as_the_user_does_not_start_a_new_run():
     nagging = create_middleware("nag", after_model=again, can_jump_to=["model"])
     agent = build([ANSWER] * 3, TokenBudgetMiddleware(per_run=200), nagging)
     assert used(Conversation(agent, "t").send("你好").state) == (200, 200)
+
+
+@tool
+def look(runtime: ToolRuntime) -> Command:
+    """Take a screenshot."""
+    result = ToolMessage("见下图", tool_call_id=runtime.tool_call_id)
+    return Command(update={"messages": [result, {"role": "user", "content": "截图"}]})
+
+
+def reminds(state, runtime):
+    return {"messages": [HumanMessage("请简短")]}
+
+
+@pytest.mark.parametrize("driver", [Chat, Plain])
+@pytest.mark.parametrize(
+    ("called", "decision", "hooks"),
+    [
+        (["look"], "approve", []),
+        (["get_weather", "look"], "reject", []),
+        (["get_weather"], "approve", [create_middleware("remind", before_model=reminds)]),
+    ],
+)
+def test_what_is_added_in_the_users_role_around_a_pause_starts_no_run(
+    mode, driver, called, decision, hooks
+):
+    calls = [tool_call(name, {} if name == "look" else {"city": "北京"}) for name in called]
+    model = ScriptedModel([calls], repeat=True)
+    stack = ApprovalMiddleware(called[0]), TokenBudgetMiddleware(model_calls_per_run=3), *hooks
+    chat = driver(mode, build(model, *stack, tools=[look, get_weather]), "t")
+    for runs in (1, 2):
+        turn = chat.send("看")
+        for _ in range(3):
+            turn = chat.resume(getattr(turn.pending[0], decision)())
+        assert (len(model.prompts), turn.pending) == (3 * runs, [])
+
+
+def test_a_spent_budget_stays_spent_when_the_run_is_recovered():
+    model = ScriptedModel([tool_call("look")], repeat=True)
+    budget = TokenBudgetMiddleware(model_calls_per_run=2, on_limit="raise")
+    chat = Conversation(build(model, budget, tools=[look]), "t")
+    for go in (lambda: chat.send("看"), chat.recover):
+        with pytest.raises(LimitExceededError):
+            go()
+    assert len(model.prompts) == 2
+
+
+def test_a_tool_that_failed_under_a_budget_runs_when_the_run_is_recovered(talk):
+    outcomes = [OSError("断网"), None]
+
+    @tool
+    def fetch() -> str:
+        """Fetch."""
+        if error := outcomes.pop(0):
+            raise error
+        return "到手"
+
+    script, budget = [tool_call("fetch"), "好。"], TokenBudgetMiddleware(per_run=10**6)
+    chat = talk(build(script, budget, tools=[fetch]))
+    with pytest.raises(OSError, match="断网"):
+        chat.send("取")
+    assert [message.text for message in chat.recover().state["messages"][2:]] == ["到手", "好。"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_audit_and_the_budget_count_what_stock_chat_tongyi_reports(
+    talk, streaming, monkeypatch
+):
+    usage = {"input_tokens": 900, "output_tokens": 100, "total_tokens": 1_000}
+    with FakeDashScope([AIMessage("今天天气很好。", usage_metadata=usage)]) as server:
+        monkeypatch.setattr("dashscope.base_http_api_url", server.base_url)
+        model = ChatTongyi(model="qwen-max", api_key="test", streaming=streaming)
+        stack = AuditMiddleware(), TokenBudgetMiddleware(per_run=5_000)
+        state = talk(build(model, *stack, factory=langchain.agents.create_agent)).send("你好").state
+    assert (state["audit"][0]["usage"], state["run_tokens"]) == (usage, 1_000)
 
 
 def test_a_hook_that_replies_before_the_model_does_not_join_runs_into_one():

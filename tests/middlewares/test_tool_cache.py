@@ -1,25 +1,34 @@
+import gc
+import threading
 import time
+import tracemalloc
+from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
 import langchain.agents
 import pytest
 import redis
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import AgentState, HumanInTheLoopMiddleware
 from langchain.tools import ToolRuntime
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import ToolException, tool
 from langgraph.cache.memory import InMemoryCache
 from langgraph.cache.redis import RedisCache
 from langgraph.cache.sqlite import SqliteCache
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, interrupt
+from pydantic import SecretStr
 
 from agentkit import AgentConfigError, Conversation, create_middleware
 from agentkit.middlewares import (
     ApprovalMiddleware,
     AuditMiddleware,
     ClientToolMiddleware,
+    HookTraceMiddleware,
     RateLimitMiddleware,
+    TokenBudgetMiddleware,
     ToolCacheMiddleware,
     ToolPolicyMiddleware,
 )
@@ -71,6 +80,78 @@ def test_results_are_private_to_a_thread_unless_a_wider_scope_is_named(options, 
     assert len(search.ran) == runs
 
 
+@dataclass
+class Login:
+    token: SecretStr
+
+
+class Account(AgentState):
+    account: str
+
+
+@pytest.mark.parametrize("where", ["context", "configurable", "metadata", "state"])
+def test_no_result_outlasts_a_switch_of_account(where):
+    reads = {
+        "context": lambda runtime: runtime.context.token.get_secret_value(),
+        "configurable": lambda runtime: runtime.config["configurable"]["account"],
+        "metadata": lambda runtime: runtime.config["metadata"]["account"],
+        "state": lambda runtime: runtime.state["account"],
+    }
+    counting = HookTraceMiddleware("A"), TokenBudgetMiddleware(per_run=10**6)
+    stack = AuditMiddleware(keep=2), *counting, ToolCacheMiddleware("search")
+    search = Search(*stack, acts=reads[where], state_schema=Account)
+
+    def balance(account):
+        given = {"state": {"messages": "查"}, "metadata": {}, "context": {}, **on_thread()}
+        given[where]["account"] = account
+        context = Login(SecretStr(account)) if given.pop("context") else None
+        return results(search.agent.invoke(given.pop("state"), given, context=context))[-1].text
+
+    accounts = ["li", "li", "wang", "wang", "li"]
+    assert list(map(balance, accounts)) == accounts
+    assert len(search.ran) == 2
+
+
+def test_a_tool_that_can_read_the_store_is_cached_only_under_a_named_scope():
+    def balances(**options):
+        store, reads = InMemoryStore(), lambda runtime: runtime.store.get(("t",), "me").value["is"]
+        search = Search(ToolCacheMiddleware("search", **options), acts=reads, store=store)
+        for account in ("li", "wang"):
+            store.put(("t",), "me", {"is": account})
+            yield results(search.ask().state)[-1].text
+
+    assert list(balances()) == ["li", "wang"]
+    assert list(balances(scope="everyone")) == ["li", "li"]
+
+
+def test_a_context_that_cannot_be_compared_shares_nothing(caplog):
+    search, context = Search(ToolCacheMiddleware("search")), {"lock": threading.Lock()}
+    search.ask(context=context), search.ask(context=context)
+    assert len(search.ran) == 2
+    assert "Give it a scope" in caplog.text
+
+
+def test_a_thread_whose_id_is_used_again_starts_with_no_results(talk):
+    search = Search(ToolCacheMiddleware("search"))
+    talk(search.agent).send("查")
+    talk(search.agent).delete()
+    assert results(talk(search.agent).send("查").state)[0].text == "北京2"
+
+
+def test_expired_results_are_freed_though_nobody_asks_for_them():
+    cache = ToolCacheMiddleware("search", ttl=1, scope=str)
+    tracemalloc.start()
+    try:
+        for user in ("li", "wang"):
+            Search(cache, acts=lambda _: "x" * 4_000_000).ask(context=user)
+        time.sleep(1.1)
+        Search(cache).ask(context="zhao")
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 4_000_000
+    finally:
+        tracemalloc.stop()
+
+
 def test_runs_with_no_thread_share_nothing():
     search = Search(ToolCacheMiddleware("search"), checkpointer=None)
     for _ in range(2):
@@ -87,14 +168,14 @@ def test_a_scope_that_finds_no_caller_is_an_error():
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
 def test_a_shared_cache_serves_a_new_agent_until_the_time_is_up(kind, tmp_path, request):
-    thread_id = uuid4().hex
+    thread_id, saver = uuid4().hex, InMemorySaver()
 
     def runs():
         if kind == "redis":
             cache = RedisCache(redis.from_url(request.getfixturevalue("redis_url")))
         else:
             cache = SqliteCache(path=str(tmp_path / "cache.db"))
-        search = Search(ToolCacheMiddleware("search", ttl=2, cache=cache))
+        search = Search(ToolCacheMiddleware("search", ttl=2, cache=cache), checkpointer=saver)
         search.ask(thread_id)
         return len(search.ran)
 
