@@ -106,6 +106,7 @@ def test_what_is_added_in_the_users_role_around_a_pause_starts_no_run(
     calls = [tool_call(name, {} if name == "look" else {"city": "北京"}) for name in called]
     model = ScriptedModel([calls], repeat=True)
     stack = ApprovalMiddleware(called[0]), TokenBudgetMiddleware(model_calls_per_run=3), *hooks
+    stack = stack[::-1] if hooks else stack
     chat = driver(mode, build(model, *stack, tools=[look, get_weather]), "t")
     for runs in (1, 2):
         turn = chat.send("看")

@@ -2,7 +2,6 @@ import gc
 import threading
 import time
 import tracemalloc
-from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
@@ -19,7 +18,7 @@ from langgraph.cache.sqlite import SqliteCache
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import Command, interrupt
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from agentkit import AgentConfigError, Conversation, create_middleware
 from agentkit.middlewares import (
@@ -80,9 +79,8 @@ def test_results_are_private_to_a_thread_unless_a_wider_scope_is_named(options, 
     assert len(search.ran) == runs
 
 
-@dataclass
-class Login:
-    token: SecretStr
+class Login(BaseModel):
+    token: SecretStr = Field(exclude=True)
 
 
 class Account(AgentState):
@@ -104,7 +102,7 @@ def test_no_result_outlasts_a_switch_of_account(where):
     def balance(account):
         given = {"state": {"messages": "查"}, "metadata": {}, "context": {}, **on_thread()}
         given[where]["account"] = account
-        context = Login(SecretStr(account)) if given.pop("context") else None
+        context = Login(token=account) if given.pop("context") else None
         return results(search.agent.invoke(given.pop("state"), given, context=context))[-1].text
 
     accounts = ["li", "li", "wang", "wang", "li"]
@@ -139,13 +137,21 @@ def test_a_thread_whose_id_is_used_again_starts_with_no_results(talk):
 
 
 def test_expired_results_are_freed_though_nobody_asks_for_them():
-    cache = ToolCacheMiddleware("search", ttl=1, scope=str)
+    @tool
+    def report(size: int) -> str:
+        """Report."""
+        return "x" * size
+
+    sizes = iter((4_000_000, 4_000_001, 1))
+    model = ScriptedModel([lambda *_: tool_call("report", size=next(sizes)), "好。"])
+    cache = ToolCacheMiddleware(report, ttl=1, scope="everyone")
+    agent = build(model, cache, tools=[report], checkpointer=None)
     tracemalloc.start()
     try:
-        for user in ("li", "wang"):
-            Search(cache, acts=lambda _: "x" * 4_000_000).ask(context=user)
-        time.sleep(1.1)
-        Search(cache).ask(context="zhao")
+        for pause in (0, 0, 1.1):
+            time.sleep(pause)
+            agent.invoke({"messages": "查"})
+        model.prompts.clear()
         gc.collect()
         assert tracemalloc.get_traced_memory()[0] < 4_000_000
     finally:
