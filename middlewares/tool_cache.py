@@ -125,18 +125,16 @@ class ToolCacheMiddleware(WrapsToolCalls):
 
 def _known_of_the_caller(request: ToolCallRequest, tool: BaseTool) -> Any:
     """All by which a tool could tell one caller from another, or `None` if that is not known."""
-    runtime, store = request.runtime, Gate.of(request).call.store
+    runtime, call = request.runtime, Gate.of(request).call
     is_given_more = injected_parameters(tool)
-    if not runtime.config["configurable"].get("thread_id") or (
-        is_given_more and runtime.store is not None
-    ):
+    if call.task.thread_id is None or (is_given_more and runtime.store is not None):
         return None
     config = {k: v for k, v in runtime.config["metadata"].items() if not k.startswith("langgraph_")}
     config |= runtime.config["configurable"]
     state = request.state if is_given_more else {}
     return [
         request.state["messages"][0].id,  # a thread's id may be used again
-        store and store.user,
+        call.store and call.store.user,
         runtime.context,
         getattr(runtime.context, "__dict__", None),  # with the fields that a dump excludes
         {key: config[key] for key in sorted(config) if not key.startswith(_RUNNING_CONFIG)},

@@ -2,7 +2,6 @@ import langchain.agents
 import pytest
 from langchain.agents.middleware import ModelRetryMiddleware, SummarizationMiddleware
 from langchain.tools import ToolRuntime, tool
-from langchain_community.chat_models import ChatTongyi
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.messages.tool import invalid_tool_call
@@ -142,10 +141,13 @@ def test_a_tool_that_failed_under_a_budget_runs_when_the_run_is_recovered(talk):
     assert [message.text for message in chat.recover().state["messages"][2:]] == ["到手", "好。"]
 
 
+@pytest.mark.filterwarnings("ignore:`langchain-community` is being sunset")
 @pytest.mark.parametrize("streaming", [False, True])
 def test_the_audit_and_the_budget_count_what_stock_chat_tongyi_reports(
     talk, streaming, monkeypatch
 ):
+    from langchain_community.chat_models import ChatTongyi
+
     usage = {"input_tokens": 900, "output_tokens": 100, "total_tokens": 1_000}
     with FakeDashScope([AIMessage("今天天气很好。", usage_metadata=usage)]) as server:
         monkeypatch.setattr("dashscope.base_http_api_url", server.base_url)
