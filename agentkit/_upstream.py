@@ -6,8 +6,8 @@ Each assumption has a test in tests/test_upstream.py, so that no upgrade breaks 
 import logging
 import re
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -20,9 +20,10 @@ from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddlewar
 from langchain.agents.middleware.types import OmitFromSchema
 from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core import messages as lc
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import get_all_basemodel_annotations
 from langgraph.channels import UntrackedValue
@@ -504,6 +505,31 @@ class ChainListener(BaseCallbackHandler):
 
     run_inline = True
     ignore_agent = ignore_llm = ignore_chat_model = ignore_retriever = True
+
+
+@contextmanager
+def streaming_through(change: Callable[[BaseMessage], Iterable[BaseMessage]]) -> Iterator[None]:
+    """Choose what `stream_mode="messages"` shows of each chunk or reply of this task's models."""
+
+    def relay(stream: Callable[[Any], None], part: Any) -> None:
+        namespace, mode, (message, metadata) = part
+        for each in change(message):
+            stream((namespace, mode, (each, metadata)))
+
+    def relayed(handler: Any) -> Any:
+        is_the_stream = type(handler).__name__ == "StreamMessagesHandler"
+        return (
+            overlaid(handler, stream=partial(relay, handler.stream)) if is_the_stream else handler
+        )
+
+    manager: Any = (var_child_runnable_config.get() or {}).get("callbacks")
+    manager = manager or BaseCallbackManager([])  # a hook called by hand
+    before = manager.handlers, manager.inheritable_handlers
+    manager.handlers, manager.inheritable_handlers = (list(map(relayed, each)) for each in before)
+    try:
+        yield
+    finally:
+        manager.handlers, manager.inheritable_handlers = before
 
 
 # Texts and marks of LangChain's that are the only sign of what happened.

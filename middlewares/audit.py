@@ -32,7 +32,14 @@ from .. import _upstream as upstream
 from .._calls.call import Call, current_run
 from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, LimitExceededError, logger
-from .._messages import ToolResult, latest_calls, message_in, with_call_ids, with_update
+from .._messages import (
+    ToolResult,
+    latest_calls,
+    message_in,
+    signed_status,
+    with_call_ids,
+    with_update,
+)
 from .._model_calls import ModelSteps, WrapsModelCalls, refusal_in, watching, with_state
 from .._options import Placement, Placements, is_count, is_plain_function, read_names, require
 from .._steps import Steps, Wait, arun, either, run
@@ -372,7 +379,9 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if refusal := refusal_in(response):
             calls.note_refusal(refusal)
         if calls.entries:
-            calls.entries[-1]["tool_call_ids"] = _open_call_ids(response.result)
+            # A call that a guard has already refused still gets its entry.
+            unsigned = [m for m in response.result if m.type == "ai" or not signed_status(m)]
+            calls.entries[-1]["tool_call_ids"] = _open_call_ids(unsigned)
         update = self._catch_up(request.state, request.runtime)
         update["audit"] += calls.entries
         yield from self._record(update, request.state)

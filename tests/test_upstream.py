@@ -798,6 +798,22 @@ def test_a_checkpoint_counts_the_updates_that_must_be_replayed():
     assert up.updates_since_snapshot(latest(graph)) == {"items": 2}
 
 
+@pytest.mark.parametrize("streams", [True, False])
+def test_a_task_can_change_what_its_models_stream_and_leave_their_replies(streams):
+    @wrap_model_call
+    def shout(request, handler):
+        with up.streaming_through(lambda m: [m.model_copy(update={"content": m.text.upper()})]):
+            return handler(request)
+
+    model = GenericFakeChatModel(messages=iter(["a b"]), disable_streaming=not streams)
+    graph = create_agent(model, middleware=[shout])
+    parts = list(graph.stream({"messages": "hi"}, stream_mode=["messages", "values"]))
+    shown = [part[0] for mode, part in parts if mode == "messages"]
+    assert "".join(each.text for each in shown) == "A B"
+    assert not streams or shown[-1].chunk_position == "last"
+    assert parts[-1][1]["messages"][-1].text == "a b"
+
+
 def test_every_assumption_is_tested_here():
     source = inspect.getsource(inspect.getmodule(agent))
     only_types = {"Graph", "Middleware", "StoredTask", "Writes"}

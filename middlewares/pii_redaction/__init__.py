@@ -11,14 +11,17 @@ from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
 
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse, PIIMatch
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
 from pydantic import BaseModel
 
-from ..._messages import holds_data
-from ..._model_calls import ModelSteps, WrapsModelCalls, with_state
+from ... import _marks as marks
+from ... import _upstream as upstream
+from ..._messages import error_message, holds_data, reasoning_in, signed_status, with_call_ids
+from ..._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
 from ..._options import Placement, Placements, require_function
 from ..._refusals import is_signed_thought
-from ..._steps import blocking
+from ..._steps import Steps, blocking
+from ..._text import json_or, plain, shorten, to_json
 from ..._upstream import PRIVATE, is_dynamic_prompt, latest
 from ._detection import Span, detect_pii
 
@@ -29,6 +32,13 @@ Rewrite: TypeAlias = Callable[[str], str]
 M = TypeVar("M", bound=BaseMessage)
 
 _DIGITS = 6
+_TRIES = 3
+_OPENING, _CLOSING = r"[\[【［<]", r"[\]】］>]"
+_USUAL_LABELS = {"EMAIL", "MOBILE", "RESIDENT_ID", "CREDIT_CARD", "IP"}
+_UNKNOWN = (
+    "Error: Nothing was done with this, because your reply has a placeholder that stands for no "
+    "value: {}. Try again with one copied exactly from the conversation, or ask the user."
+)
 # Media, and what a provider must get back byte for byte.
 _OPAQUE = frozenset(
     {"type", "id", "call_id", "file_id", "signature", "encrypted_content", "extras"}
@@ -51,8 +61,8 @@ class PIIRedactionState(AgentState[Any]):
 class PIIRedactionMiddleware(WrapsModelCalls):
     """Shows the model placeholders such as `[MOBILE_3f9a1c]`, and restores them in its reply.
 
-    State, tools, reviewers and the final answer have the real values. Streamed tokens are the
-    model's own, and so show the placeholders.
+    State, tools, reviewers, streamed messages and the final answer have the real values. A call
+    with a placeholder that stands for nothing does not run, and the model is told why.
 
     Args:
         detector: A function from text to LangChain's `PIIMatch`es.
@@ -80,9 +90,36 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         # Unsalted, a placeholder could be matched against a list of all phone numbers.
         stored = request.state.get("pii_salt")
         salt = str(stored or secrets.token_hex(16))
-        placeholders = _Placeholders(salt, self._detector)
-        response = yield (yield blocking(_redacted, request, placeholders))
-        return with_state(_restored(response, placeholders), {} if stored else {"pii_salt": salt})
+        response = yield from self._ask(request, salt)
+        return with_state(response, {} if stored else {"pii_salt": salt})
+
+    def _ask(self, request: ModelRequest[Any], salt: str) -> Steps[ModelResponse[Any]]:
+        asking = request
+        for _ in range(_TRIES):
+            placeholders = _Placeholders(salt, self._detector)
+            redacted = yield blocking(_redacted, asking, placeholders)
+            with upstream.streaming_through(partial(_restored_stream, placeholders, {})):
+                response = with_call_ids(_restored((yield redacted), placeholders))
+            reply = next((m for m in response.result if isinstance(m, AIMessage)), AIMessage(""))
+            unknown = partial(placeholders.unknown_in, request=request)
+            calls = reply.tool_calls
+            if not (names := unknown([c["args"] for c in calls] or response.structured_response)):
+                return response
+            # LangChain skips a call that has a result. But its batched approval would still ask,
+            # and a provider's structured response has no call to answer.
+            asks_here = not calls or upstream.LANGCHAIN_APPROVAL_KEY in upstream.running_channels()
+            # An answer beside the calls would end the run before the model has heard.
+            is_void = asks_here or len(response.result) > 1
+            ids = {call["id"] for call in calls if is_void or unknown(call["args"])}
+            text = _UNKNOWN.format(shorten(", ".join(names), 200))
+            errors = [error_message(call, text) for call in calls if call["id"] in ids]
+            for error in errors:
+                error.response_metadata[marks.OUTCOME] = {"status": "refused"}
+            if not asks_here:
+                return ModelResponse([reply, *errors])
+            told: list[Any] = errors or [HumanMessage(text)]
+            asking = asking.override(messages=[*asking.messages, reply, *told])
+        return refuse_model_call(request, "Stopped: the model kept miscopying a placeholder.")
 
 
 def _redacted(request: ModelRequest[Any], placeholders: "_Placeholders") -> ModelRequest[Any]:
@@ -124,6 +161,33 @@ def _restored(response: ModelResponse[Any], placeholders: "_Placeholders") -> Mo
         messages.append(message)
     structured = _rewrite_data(response.structured_response, partial(placeholders.restore, used={}))
     return ModelResponse(messages, structured)
+
+
+def _restored_stream(
+    placeholders: "_Placeholders", held: dict[str | None, AIMessageChunk], message: BaseMessage
+) -> Iterator[BaseMessage]:
+    """A chunk that may end inside a placeholder is `held`, and joined to the next of its reply."""
+    restore = partial(placeholders.restore, used={})
+    if placeholders.needed and isinstance(message, AIMessageChunk):
+        if earlier := held.pop(message.id, None):
+            # Joined to its signature or to calls, reasoning would be skipped or misread.
+            kinds = {kind for kind, _ in _texts_in(message)}
+            kinds |= {"signature" for block in message.content if is_signed_thought(block)}
+            if kinds and kinds.isdisjoint(kind for kind, _ in _texts_in(earlier)):
+                yield _rewrite_message(earlier, restore)
+            else:
+                message = earlier + message
+        is_open = any(placeholders.may_go_on(text) for _, text in _texts_in(message))
+        if is_open and message.chunk_position != "last":
+            held[message.id] = message
+            return
+    yield _rewrite_message(message, restore)
+
+
+def _texts_in(chunk: AIMessageChunk) -> list[tuple[str, str]]:
+    calls = [("call", call["args"] or "") for call in chunk.tool_call_chunks]
+    texts = [("text", chunk.text), ("reasoning", reasoning_in(chunk))]
+    return [(kind, text) for kind, text in texts if text] + calls
 
 
 class _Placeholders:
@@ -185,8 +249,29 @@ class _Placeholders:
         # Models drop or change the brackets, and escape underscores for Markdown.
         labels = "|".join(sorted(self._labels)).replace("_", r"\\?_")
         name = rf"(?P<label>{labels})\\?_(?P<digest>[0-9a-f]{{{_DIGITS},}})"
-        pattern = rf"(?P<opening>(?:\\?[\[【［<])?){name}(?P<closing>(?:\\?[\]】］>])?)"
+        pattern = rf"(?P<opening>(?:\\?{_OPENING})?){name}(?P<closing>(?:\\?{_CLOSING})?)"
         return re.sub(pattern, value_of, text, flags=re.IGNORECASE)
+
+    def may_go_on(self, text: str) -> bool:
+        """Whether what comes next could change how the end of a text is restored."""
+        starts = "|".join(name[: n + 1] for name in self._labels for n in range(len(name)))
+        whole = rf"(?:{'|'.join(self._labels)})_[0-9a-f]*(?:{_CLOSING}(?:\([a-z]*:?)?)?"
+        # JSON may spell a bracket as an escape.
+        end = re.sub(r"\\+(?!u|\\*\Z)", "", text[-200:])
+        return bool(re.search(rf"(?i)(?:\\|\\u\w{{0,4}}|{_OPENING}|{starts}|{whole})\Z", end))
+
+    def unknown_in(self, data: Any, request: ModelRequest[Any]) -> list[str]:
+        """What looks like a placeholder in restored data, unless a user or a tool wrote it."""
+        text = re.sub(r"\\[nrt]", " ", to_json(plain(data))).replace("\\", "")
+        label = f"(?:{'|'.join(self._labels | _USUAL_LABELS)})_"
+        in_brackets = rf"(?<={_OPENING}){label}(?:[a-fx]+|[a-z]*\d[a-z\d]*)(?={_CLOSING})"
+        found = re.findall(rf"(?ai){in_brackets}|(?<![a-z]){label}[a-f\d]{{5,7}}(?![a-z\d])", text)
+        # The right digits, under another label or none.
+        digests = {name.rpartition("_")[2] for name in self._values}
+        found += [word for word in re.findall(r"[a-zA-Z\d]+", text) if word.lower() in digests]
+        given = (m for m in [request.system_message, *request.messages] if m and m.type != "ai")
+        said = found and str([m.content for m in given if not signed_status(m)])
+        return [name for name in dict.fromkeys(found) if name not in said]
 
     def _know(self, value: str, kind: str) -> None:
         if len(value.encode(errors="replace")) > 2:  # a letter or two would turn up everywhere
@@ -232,11 +317,26 @@ def _rewrite_message(message: M, rewrite: Rewrite) -> M:
             call | {k: _rewrite_data(call[k], rewrite) for k in ("args", "error") if k in call}
             for call in fields[field]
         ]
+    if isinstance(message, AIMessageChunk):
+        new["tool_call_chunks"] = [
+            call | {"args": call["args"] and _rewrite_json(call["args"], rewrite)}
+            for call in message.tool_call_chunks
+        ]
     name = message.name
     if name and isinstance(message, HumanMessage) and (hidden := rewrite(name)) != name:
         new["name"] = re.sub(r"[\[\]]", "", hidden)  # providers allow no brackets in a name
     changed = {field: value for field, value in new.items() if value != fields[field]}
     return message.model_copy(update=changed) if changed else message
+
+
+def _rewrite_json(piece: str, rewrite: Rewrite) -> str:
+    """A piece of JSON text, in which a value must be escaped."""
+
+    def between_quotes(found: re.Match[str]) -> str:
+        text = json_or(f'"{found[0]}"', "")
+        return found[0] if (new := rewrite(text)) == text else to_json(new)[1:-1]
+
+    return re.sub(r'(?:[^"\\]|\\.)++', between_quotes, piece)
 
 
 def _rewrite_content(message: BaseMessage, rewrite: Rewrite, *, thoughts: bool) -> Any:

@@ -1,16 +1,30 @@
+import asyncio
+import json
 import re
+from itertools import zip_longest
+from typing import Any
 from uuid import uuid4
 
 import pytest
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
+from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage
+from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
 from agentkit import Conversation
-from agentkit.middlewares import ApprovalMiddleware, ClientToolMiddleware, PIIRedactionMiddleware
+from agentkit.middlewares import (
+    ApprovalMiddleware,
+    AuditMiddleware,
+    ClientToolMiddleware,
+    PIIRedactionMiddleware,
+    detect_pii,
+)
 from agentkit.testing import ScriptedModel, tool_call
-from tests.support import LOCATE, build, on_thread
+from tests.support import LOCATE, Chat, build, entries, on_thread, results
 
 PHONE, EMAIL = "13912345678", "wang@example.org"
 
@@ -73,10 +87,188 @@ def test_a_placeholder_outlives_trimming_and_means_nothing_on_another_thread():
     assert Conversation(agent, "third").send(first).text == first
 
 
-def test_streamed_tokens_show_placeholders_and_the_turn_the_real_value():
-    *chunks, turn = Conversation(build([echo], PIIRedactionMiddleware()), "t").stream_send(PHONE)
-    assert re.fullmatch(r"\[MOBILE_[0-9a-f]{6}\]", "".join(chunk.text for chunk in chunks))
-    assert turn.text == PHONE
+class Typist(ScriptedModel):
+    """Streams its reasoning, text and interleaved calls in pieces of `size` characters."""
+
+    size: int = 1
+
+    def _stream(self, messages, *args, **kwargs):
+        reply = self._generate(messages).generations[0].message
+
+        def cut(text):
+            return [text[n : n + self.size] for n in range(0, len(text), self.size)]
+
+        thought = reply.additional_kwargs.get("reasoning_content", "")
+        parts = [{"additional_kwargs": {"reasoning_content": each}} for each in cut(thought)]
+        parts += [{"content": piece} for each in cut(reply.text) for piece in (each, "")]
+        calls = [
+            [{"index": n, "name": call["name"], "id": f"c{n}", "args": ""}]
+            + [{"index": n, "args": each} for each in cut(json.dumps(call["args"]))]
+            for n, call in enumerate(reply.tool_calls)
+        ]
+        parts += [{"tool_call_chunks": [p]} for row in zip_longest(*calls) for p in row if p]
+        for part in [*parts, {"response_metadata": reply.response_metadata}]:
+            yield ChatGenerationChunk(message=AIMessageChunk(**{"content": "", **part}))
+
+    async def _astream(self, messages, *args, **kwargs):
+        for chunk in self._stream(messages):
+            yield chunk
+
+
+def texting():
+    sent = []
+
+    @tool
+    def send_sms(to: Any) -> str:
+        """Send a message."""
+        sent.append(to)
+        return "sent"
+
+    return send_sms, sent
+
+
+def streamed(way, agent, text):
+    async def drain(items):
+        return [item async for item in items]
+
+    if "send" in way:
+        items = getattr(Conversation(agent, "t"), way)(text)
+    else:
+        items = getattr(agent, way)({"messages": text}, on_thread(), stream_mode="messages")
+    items = asyncio.run(drain(items)) if way.startswith("a") else list(items)
+    return items[:-1] if "send" in way else [message for message, _ in items]
+
+
+def thought_in(message):
+    return "".join(block.get("reasoning", "") for block in message.content_blocks)
+
+
+@pytest.mark.parametrize("size", [1, 3, 7])
+@pytest.mark.parametrize("way", ["stream_send", "astream_send", "stream", "astream"])
+def test_the_chunks_add_up_to_the_reply_wherever_they_are_cut(way, size):
+    value = '张"三\\'  # which JSON must escape
+
+    def detector(text):
+        named = [{"type": "full name", "start": 0, "end": 4}] if text.startswith(value) else []
+        return named + detect_pii(text)
+
+    def reply(prompt):
+        name, phone = (each[1:-1] for each in placeholders(prompt))
+        escaped = f"[{name}]".replace("_", "\\_").replace("[", "\\[").replace("]", "\\]")
+        text = f"【{phone}】{escaped} a[1] [{phone}](tel:{phone.lower()}) [{name}](x) {phone}"
+        calls = [tool_call("send_sms", to=text), tool_call("send_sms", to={f"[{phone}]": [name]})]
+        return AIMessage(text, tool_calls=calls, additional_kwargs={"reasoning_content": text})
+
+    send_sms, _ = texting()
+    model = Typist([reply, "Tell me"], size=size)
+    agent = build(model, PIIRedactionMiddleware(detector=detector), tools=[send_sms])
+    items = streamed(way, agent, f"{value} {PHONE}")
+    _, first, *_, last = agent.get_state(on_thread()).values["messages"]
+    assert first.text == f"{PHONE}{value} a[1] [{PHONE}](tel:{PHONE}) {value}(x) {PHONE}"
+    for stored in (first, last):
+        chunks = [each for each in items if each.id == stored.id]
+        whole = chunks[0] + chunks[1:]
+        assert (whole.text, whole.tool_calls) == (stored.text, stored.tool_calls)
+        assert "".join(map(thought_in, chunks)) == thought_in(stored)
+        assert not any(each.text and each.tool_call_chunks for each in chunks)
+    assert sum(bool(each.text) for each in items if each.id == first.id) > 2  # it still streams
+
+
+@pytest.mark.parametrize("way", ["stream_send", "astream"])
+def test_a_model_that_does_not_stream_shows_the_real_value_too(way):
+    agent = build(ScriptedModel([echo], disable_streaming=True), PIIRedactionMiddleware())
+    assert [each.text for each in streamed(way, agent, PHONE)] == [PHONE]
+
+
+def another(placeholder):
+    return placeholder[:-2] + ("1]" if placeholder[-2] == "0" else "0]")
+
+
+@pytest.mark.parametrize(
+    "miscopy",
+    [
+        another,
+        lambda p: another(p)[1:-1],
+        lambda p: another(p)[1:-1].lower(),
+        lambda p: f"【{another(p)[1:-1]}】",
+        lambda p: another(p).replace("_", "\\_"),
+        lambda p: f"Call\n{p[1:-2]}",
+        lambda p: p[:-3] + "z9]",
+        lambda p: p.replace("MOBILE", "PHONE"),
+        lambda p: p.replace("_", " "),
+        lambda p: "[EMAIL_xxxxxx]",
+        lambda p: {another(p): 1},
+        lambda p: [{"numbers": [p, another(p)]}],
+    ],
+)
+def test_a_miscopied_placeholder_reaches_no_tool_however_often_it_is_sent(miscopy):
+    def wrong(prompt):
+        return tool_call("send_sms", to=miscopy(prompt[0].text))
+
+    send_sms, sent = texting()
+    script = [wrong, wrong, lambda prompt: tool_call("send_sms", to=prompt[0].text), "好。"]
+    agent = build(model := ScriptedModel(script), PIIRedactionMiddleware(), tools=[send_sms])
+    assert (Conversation(agent, "t").send(PHONE).text, sent) == ("好。", [PHONE])
+    error = model.prompts[1][-1]
+    assert error.status == "error"
+    assert "copied exactly" in error.text
+    assert PHONE not in repr(model.prompts)
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        lambda: [PIIRedactionMiddleware(), ApprovalMiddleware("send_sms"), ClientToolMiddleware()],
+        lambda: [ClientToolMiddleware(), ApprovalMiddleware("send_sms"), PIIRedactionMiddleware()],
+    ],
+)
+def test_nobody_is_asked_about_an_invented_placeholder_and_other_calls_go_on(talk, stack):
+    send_sms, sent = texting()
+    wrong = [tool_call(name, to="[MOBILE_000000]") for name in ("send_sms", "locate")]
+    script = [[*wrong, tool_call("send_sms", to="110")], "好。"]
+    chat = talk(build(script, AuditMiddleware(), *stack(), tools=[send_sms]))
+    (asked,) = chat.send("发短信", [LOCATE]).pending
+    turn = chat.resume(asked.approve())
+    assert (turn.text, sent) == ("好。", ["110"])
+    assert [each.status for each in results(turn.state)] == ["error", "error", "success"]
+    assert sorted(each["status"] for each in entries(turn.state)) == ["ok", "refused", "refused"]
+
+
+def test_langchains_batched_approval_does_not_ask_about_one_either(mode):
+    send_sms, sent = texting()
+    wrong = tool_call("send_sms", to="[MOBILE_000000]")
+    script = [wrong, lambda prompt: tool_call("send_sms", to=prompt[0].text), wrong, wrong, wrong]
+    stack = HumanInTheLoopMiddleware({"send_sms": True}), PIIRedactionMiddleware()
+    chat = Chat(mode, build(script, *stack, tools=[send_sms], factory=create_agent), "t")
+    (asked,) = chat.send(PHONE).pending
+    turn = chat.resume(asked.answer({"decisions": [{"type": "approve"}]}))
+    assert (sent, turn.pending) == ([PHONE], [])
+    assert turn.text.startswith("Stopped")
+
+
+@pytest.mark.parametrize("strategy", [ToolStrategy, ProviderStrategy])
+def test_a_structured_response_holds_no_miscopied_placeholder(strategy):
+    class Contact(BaseModel):
+        phone: str
+
+    def answer(phone):
+        is_a_call = strategy is ToolStrategy
+        return tool_call("Contact", phone=phone) if is_a_call else json.dumps({"phone": phone})
+
+    script = [answer("[MOBILE_000000]"), lambda prompt: answer(prompt[0].text)]
+    agent = build(script, PIIRedactionMiddleware(), response_format=strategy(Contact))
+    state = agent.invoke({"messages": PHONE}, on_thread())
+    assert state["structured_response"] == Contact(phone=PHONE)
+
+
+def test_what_only_resembles_a_placeholder_or_was_given_reaches_the_tool():
+    send_sms, sent = texting()
+    to = ["email_address", "email_base64", "trip_123456", "[EMAIL_ADDRESS]", "EMAIL_00a1b2"]
+    agent = build(
+        [tool_call("send_sms", to=to), "好。"], PIIRedactionMiddleware(), tools=[send_sms]
+    )
+    Conversation(agent, "t").send(f"{EMAIL} EMAIL_00a1b2")
+    assert sent == [to]
 
 
 def test_rows_that_have_a_blocks_type_are_redacted_as_data():

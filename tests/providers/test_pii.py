@@ -45,3 +45,12 @@ def test_a_thought_that_the_release_put_values_into(desk, written, refusals):
     # The release kept no record of dropped brackets, so call repair leaves that thought out.
     assert (chat.send("Hello.").text, len(desk.server.refused)) == ("OK", refusals)
     assert ("8.8.8.8" in desk.server.prompt, MOBILE in desk.server.prompt) == (not refusals, False)
+
+
+def test_a_stream_shows_the_real_values(desk):
+    *items, _ = desk.open(thinking("Ask about [{0}]")).stream_send(f"I am {MOBILE}.")
+    chunks = [each for each in items if each.id == items[0].id]
+    reply = chunks[0] + chunks[1:] if chunks[1:] else chunks[0]
+    assert [call["args"] for call in reply.tool_calls] == [{"city": MOBILE}]
+    assert "MOBILE_" not in str([each.content for each in chunks])
+    assert desk.server.refused == []

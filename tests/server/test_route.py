@@ -227,7 +227,8 @@ def test_a_browser_tools_error_is_still_shown_once_the_page_has_removed_the_tool
 def test_the_snapshot_has_the_real_values_that_the_model_never_saw():
     site = Site([lambda prompt: prompt[-1].text], PIIRedactionMiddleware())
     events = site.post(body(user("打给13800138000")))
-    assert "13800138000" not in site.model.prompts[0][-1].text + events.text
+    assert "13800138000" not in site.model.prompts[0][-1].text
+    assert events.text == "打给13800138000"
     assert [message["content"] for message in events.messages] == ["打给13800138000"] * 2
 
 

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 
 from agentkit import AgentConfigError, Conversation, Ledger
-from agentkit.middlewares import ClientToolMiddleware
+from agentkit.middlewares import ClientToolMiddleware, PIIRedactionMiddleware
 from agentkit.testing import ScriptedModel, tool_call
 from tests.hitl.test_ledger import query
 from tests.server.site import PAY, WEATHER, Site, serve
@@ -148,3 +148,14 @@ def test_a_list_that_langchain_takes_for_blocks_is_shown_as_data(rows, is_edited
         events = site.post(body(resume=[answer]))
     (live,) = events.of("TOOL_CALL_RESULT")
     assert json.loads(live["content"]) == json.loads(events.messages[2]["content"]) == rows
+
+
+def test_a_page_is_streamed_real_values_and_no_placeholder():
+    def reply(prompt):
+        hidden = prompt[0].text
+        return [f"是{hidden}", tool_call("get_weather", city=hidden)]
+
+    events = Site([reply, "。"], PIIRedactionMiddleware()).post(body(user("13912345678")))
+    arguments = "".join(event["delta"] for event in events.of("TOOL_CALL_ARGS"))
+    assert (events.text, json.loads(arguments)) == ("是13912345678。", {"city": "13912345678"})
+    assert "MOBILE" not in str(events)
