@@ -1,5 +1,6 @@
 """Put a middleware through the situations that break middleware."""
 
+import asyncio
 import operator
 import re
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import product
 from typing import Annotated, Any
 
@@ -18,7 +20,7 @@ from langgraph.types import interrupt
 
 from agentkit import AgentConfigError, Conversation, create_agent, create_middleware
 from agentkit._messages import every_call, with_update
-from agentkit._steps import Steps, pass_on, users_function
+from agentkit._steps import Steps, pass_on
 from agentkit._text import describe, plain, printable, shorten
 from agentkit._upstream import Graph, Middleware
 from agentkit.hitl import Answer, PendingCall, Turn
@@ -188,8 +190,16 @@ class _TestAgent:
         prefixes = {"invoke": "", "ainvoke": "a", "stream": "stream_", "astream": "astream_"}
         result = getattr(chat, prefixes[self.mode] + action)(*args)
         if self.mode.startswith("a"):
-            result = users_function(_awaited, result).blocking()
+            result = asyncio.run_coroutine_threadsafe(_awaited(result), _loop()).result()
         return result if isinstance(result, Turn) else list(result)[-1]
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all runs, as in a server: an async client, such as MCP's, hangs if two share it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 async def _awaited(result: Any) -> Any:

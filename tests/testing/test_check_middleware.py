@@ -1,14 +1,15 @@
 import re
+import warnings
 from datetime import date
 from typing import Annotated, Literal
 from uuid import uuid4
 
 import langchain.agents.middleware as lc
 import pytest
+from fastmcp import FastMCP
 from langchain.agents.middleware.types import OmitFromSchema
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
-from langchain_core.tools import StructuredTool
 from langgraph.errors import GraphBubbleUp
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel, Field
@@ -306,19 +307,19 @@ def test_a_leak_is_blamed_on_the_middleware_only_if_the_tool_did_not_cause_it():
         check_middleware(keeps_the_call_on_self, tools=[echo])
 
 
-def test_an_async_tool_with_a_json_schema_goes_through_the_async_checks():
-    cities = []
+async def test_a_tool_from_mcp_goes_through_the_async_checks():
+    with warnings.catch_warnings(action="ignore"):  # it is in beta
+        from langchain.mcp import MCPAdapter
+    server, cities = FastMCP("weather"), []
 
-    async def forecast(city):
+    @server.tool
+    def forecast(city: str) -> str:
         cities.append(city)
         return "晴"
 
-    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-    tool = StructuredTool(
-        name="forecast", description="天气", args_schema=schema, coroutine=forecast
-    )
-    check_middleware(lambda: ApprovalMiddleware("forecast"), tools=[tool])
-    assert {"apples", "pears"} <= set(cities)
+    tools = await MCPAdapter(server).list_tools()
+    check_middleware(lambda: ApprovalMiddleware("forecast"), tools=tools)
+    assert set(cities) == {"apples", "pears"}
 
 
 def test_it_warns_of_a_tool_whose_arguments_are_always_refused():
