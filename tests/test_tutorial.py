@@ -9,6 +9,7 @@ import dashscope
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -214,3 +215,12 @@ def test_the_cache_answers_a_repeat_and_the_policy_denies(lesson):
     it = lesson(pack.ToolPolicyMiddleware(lambda name, caller: False))
     assert "denied" in results(it.run(QUESTION))[0].text
     assert it.paid == []
+
+
+def test_the_audit_and_the_budget_count_the_usage_that_qwen_reports(lesson):
+    usage = {"input_tokens": 900, "output_tokens": 100, "total_tokens": 1000}
+    it = lesson(
+        PACK["audit"](), PACK["budget"](), replies=[AIMessage("好。", usage_metadata=usage)]
+    )
+    state = it.run(QUESTION)
+    assert entries(state, "model")[0]["usage"]["total_tokens"] == state["run_tokens"] == 1000
