@@ -1,7 +1,7 @@
 """Browser tools, human approval and an audit trail for LangChain agents."""
 
 from agentkit._agent import create_agent
-from agentkit._calls.gate import current_call
+from agentkit._calls.current_call import current_call
 from agentkit._compact_state import CompactState
 from agentkit._create_middleware import create_middleware
 from agentkit._errors import (

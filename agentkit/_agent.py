@@ -1,7 +1,7 @@
 """LangChain's `create_agent`, with agentkit's checks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Annotated, Any, NotRequired, TypeAlias, cast
 
 import langchain.agents
 from langchain.agents import middleware as built_ins
@@ -12,14 +12,16 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import SystemMessage
 from langchain_core.tools import BaseTool
 from langgraph.cache.base import BaseCache
+from langgraph.channels import EphemeralValue
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer
 
+from agentkit import _marks as marks
 from agentkit._calls.gate import WrapsToolCalls, guarded_tool_nodes, inherits_hook
 from agentkit._checks._build_time import build_checked
 from agentkit._model_calls import WrapsModelCalls
-from agentkit._upstream import has_hook, tool_node
+from agentkit._upstream import PRIVATE, has_hook, tool_node
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names
 
@@ -85,8 +87,16 @@ def create_agent(
     middleware, tools = list(middleware), tools and list(tools)
     given = {name: value for name, value in locals().items() if name not in ("strict", "options")}
 
+    ends_at_a_call = response_format or any(
+        getattr(tool, "return_direct", False) for tool in _tools_of(middleware, tools)
+    )
+    has_an_exit = any(
+        isinstance(m, built_ins.AgentMiddleware) and has_hook(m, "after_agent") for m in middleware
+    )
+    last = [ReplyGuard()] if ends_at_a_call and has_an_exit else []
+
     def build(stack: Sequence[Any]) -> Any:
-        given["middleware"] = [*_guards_for(middleware, tools), *stack]
+        given["middleware"] = [*_guards_for(middleware, tools), *stack, *last]
         return langchain.agents.create_agent(**given, **options)
 
     agent = build_checked(build, middleware, state_schema) if strict else build(middleware)
@@ -100,11 +110,28 @@ class CallGuard(WrapsModelCalls, WrapsToolCalls):
     """Holds a call to its record after a deploy has removed the layer that asked about it."""
 
 
+class _ReplyState(AgentState[Any]):
+    agentkit_reply_owed: NotRequired[Annotated[bool, PRIVATE, EphemeralValue(bool, guard=False)]]
+
+
+class ReplyGuard(built_ins.AgentMiddleware[Any, Any, Any]):
+    """Sends the run back to the model, if that has yet to reply, before any `after_agent` hook."""
+
+    state_schema = _ReplyState
+
+    @built_ins.hook_config(can_jump_to=["model"])
+    def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
+        return {"jump_to": "model"} if state.get(marks.REPLY_OWED) else None
+
+
+def _tools_of(middleware: Sequence[Any], tools: _Tools) -> list[Any]:
+    return [*(tools or ()), *(tool for each in middleware for tool in getattr(each, "tools", ()))]
+
+
 def _guards_for(middleware: Sequence[Any], tools: _Tools) -> list[CallGuard]:
     """None if the outermost tool wrapper does the same, or if no tool can run."""
     first = next((each for each in middleware if has_hook(each, "wrap_tool_call")), None)
-    given = [*(tools or ()), *(tool for each in middleware for tool in getattr(each, "tools", ()))]
-    if first is None and all(isinstance(tool, dict) for tool in given):
+    if first is None and all(isinstance(tool, dict) for tool in _tools_of(middleware, tools)):
         return []
     is_a_guard = isinstance(first, AuditMiddleware | ApprovalMiddleware | ClientToolMiddleware)
     if first and is_a_guard and inherits_hook(first, WrapsToolCalls, "wrap_tool_call"):

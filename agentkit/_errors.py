@@ -40,7 +40,14 @@ def pydantic_field_errors(error: Any) -> list[FieldError]:
 
 
 class AgentKitError(Exception):
-    """Base class of agentkit's errors."""
+    """Base class of agentkit's errors.
+
+    Attributes:
+        retry_in: Set if an approved call has met a passing obstacle: the seconds to wait before
+            `recover()` runs it.
+    """
+
+    retry_in: float | None = None
 
 
 class AgentConfigError(AgentKitError, ValueError):

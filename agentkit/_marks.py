@@ -14,3 +14,7 @@ DELIVERY = "agentkit_review"
 OWN_WORDS = "agentkit_written"
 # On a message that a tool added in the user's role.
 FROM_A_TOOL = "agentkit_from_a_tool"
+
+
+# A state key that lasts one step: a call has a result that the model must hear before the run ends.
+REPLY_OWED = "agentkit_reply_owed"

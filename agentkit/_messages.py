@@ -37,6 +37,12 @@ def turn_of(messages: Sequence[BaseMessage]) -> str | None:
     return next((m.id for m in reversed(messages) if isinstance(m, HumanMessage)), None)
 
 
+def has_acted(messages: Sequence[BaseMessage]) -> bool:
+    """Whether a tool has been called since the user last spoke."""
+    said = (m for m in reversed(messages) if isinstance(m, ToolMessage) or users_messages([m]))
+    return isinstance(next(said, None), ToolMessage)
+
+
 def latest_calls(messages: Sequence[BaseMessage]) -> Pairs:
     """The calls of the latest model reply, each with its result if it has one."""
     for position in range(len(messages) - 1, -1, -1):
@@ -153,16 +159,16 @@ def message_in(result: Any, call_id: str | EllipsisType | None) -> ToolMessage |
     return None
 
 
-def with_update(result: Any, update: dict[str, Any]) -> ToolResult:
+def with_update(result: Any, update: dict[str, Any], goto: Any = ()) -> ToolResult:
     """A tool's result plus a state update. Lists and counts that both write are added up."""
     if isinstance(result, ToolMessage):
-        return Command(update={"messages": [result], **update})
+        return Command(update={"messages": [result], **update}, goto=goto)
     if isinstance(result, Command) and isinstance(result.update, dict | None):
         merged = dict(result.update or {})
         for key, value in update.items():
             adds_up = key in merged and isinstance(value, list | int)
             merged[key] = merged[key] + value if adds_up else value
-        return replace(result, update=merged)
+        return replace(result, update=merged, goto=result.goto or goto)
     # LangGraph takes a list of results, though the hook's signature does not say so.
     parts = result if isinstance(result, list) else [result]
-    return cast("ToolResult", [*parts, Command(update=update)])
+    return cast("ToolResult", [*parts, Command(update=update, goto=goto)])

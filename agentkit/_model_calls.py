@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
+from uuid import uuid4
 
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
@@ -15,6 +16,7 @@ from langgraph.types import Command
 
 from agentkit import _marks as marks
 from agentkit._calls.call import current_run, note_new_replies
+from agentkit._calls.gate import require_both_forms
 from agentkit._errors import LimitExceededError
 from agentkit._steps import Steps, arun, blocking, pass_on, run
 from agentkit._upstream import is_inside_a_tool, note_from
@@ -56,9 +58,11 @@ class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
         return pass_on(request)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Any) -> ModelCallResult[Any]:
+        require_both_forms(self, "wrap_model_call", "awrap_model_call")
         return run(self._model_turn(request), handler)
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
+        require_both_forms(self, "awrap_model_call", "wrap_model_call")
         return await arun(self._model_turn(request), handler)
 
     def _model_turn(self, request: ModelRequest[Any]) -> ModelSteps:
@@ -119,8 +123,12 @@ def refuse_model_call(request: ModelRequest[Any], reason: str) -> ModelResponse[
     # An agent that owes a structured response would ask again for ever, or end without one.
     if request.response_format is not None:
         raise LimitExceededError(reason)
-    reply = AIMessage(reason, response_metadata={marks.OUTCOME: {"status": "refused"}})
-    return ModelResponse([reply])
+    return ModelResponse([refusal_saying(reason)])
+
+
+def refusal_saying(reason: str) -> AIMessage:
+    metadata = {marks.OUTCOME: {"status": "refused"}}
+    return AIMessage(reason, id=str(uuid4()), response_metadata=metadata)
 
 
 def refusal_in(response: ModelResponse[Any]) -> str | None:

@@ -1,16 +1,21 @@
 """The options that several middleware take, and their checks."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import lru_cache
+from string import ascii_lowercase
 from typing import Any, TypeAlias
 from uuid import UUID
 
-from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.tools import BaseTool
 
 from agentkit._errors import AgentConfigError, HookMistakeError
+
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 
 
 def is_plain_function(value: object, *, takes: int | None = None) -> bool:
@@ -69,7 +74,53 @@ def read_tool_names(tools: Iterable[object], option: str) -> frozenset[str]:
     names = [tool.name if isinstance(tool, BaseTool) else tool for tool in tools]
     are_names = names and all(isinstance(name, str) for name in names)
     require(are_names, option, "one or more tools or tool names, such as 'search'")
+    refuse_patterns(map(str, names), option.partition("'")[0])
     return frozenset(map(str, names))
+
+
+def refuse_patterns(names: Iterable[str], owner: str) -> None:
+    if found := next((name for name in names if set(name) & set("*?[|,，")), None):
+        raise AgentConfigError(
+            f"{owner} has a rule for {found!r}, which is no tool's name, so it would never apply. "
+            "There are no patterns: name each tool by itself."
+        )
+
+
+def refuse_misspelt_rule(owner: str, named: Collection[str], request: ToolCallRequest) -> None:
+    """LangChain's own `create_agent` checks no rule, and some tools are known only at run time."""
+    called, known = request.tool_call["name"], {tool.name for tool in request.runtime.tools}
+    declared = {each["name"] for each in request.state.get("client_tools") or ()}
+    for name in set(named) - known - declared if called not in named else ():
+        if is_typo(name, called):
+            raise HookMistakeError(
+                f"The call to {called!r} did not run: {owner} has a rule for {name!r}, but the "
+                f"agent has no such tool. Did you mean {called!r}? Correct the name, or else give "
+                f"{called!r} a rule of its own: for an approval, {{{called!r}: False}}."
+            )
+
+
+@lru_cache(maxsize=1024)
+def is_typo(name: str, tool: str) -> bool:
+    """True of send_emial for send_email; false of set_x for get_x, or of a_to_b for b_to_a."""
+    ours, theirs = ([word.casefold() for word in _WORD.findall(each)] for each in (name, tool))
+    if "".join(ours) == "".join(theirs) or (len(ours) == 2 and ours[::-1] == theirs):
+        return True
+    if tool in name.split():
+        return True
+    if len(ours) != len(theirs):
+        ours, theirs = ["".join(ours)], ["".join(theirs)]
+    pairs = zip(ours, theirs, strict=True)
+    return all(a == b or a in _slips(b) or b in _slips(a) for a, b in pairs)
+
+
+def _slips(word: str) -> Iterator[str]:
+    """The word as a plural, or with one letter dropped or changed, or with two swapped."""
+    yield from (f"{word}es", re.sub("y$", "ies", word))
+    for found in re.finditer("[a-z]", word):
+        head, letter, tail = word[: found.start()], found[0], word[found.end() :]
+        yield from (head + tail, head + re.sub("^[a-z]", rf"\g<0>{letter}", tail))
+        if head:  # another first letter makes another word
+            yield from (head + other + tail for other in ascii_lowercase)
 
 
 def caller_id(identify: Callable[[Any], object], context: object, option: str) -> str:

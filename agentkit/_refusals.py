@@ -1,6 +1,7 @@
-"""Tell what a model's provider has refused, and would refuse again."""
+"""Tell from an error what has happened: a provider's refusal, or a request with no answer."""
 
 import re
+from collections.abc import Iterator
 
 from langchain_core.exceptions import ContextOverflowError, ModelError, ModelInvalidRequestError
 
@@ -41,3 +42,37 @@ def is_signed_thought(block: object) -> bool:
 def is_about_signatures(error: BaseException) -> bool:
     """Whether a request was refused for a signed thought that is missing or no longer fits."""
     return is_refused_request(error) and bool(_COMPLAINT.search(str(error)))
+
+
+# By name, as each client library has classes of its own.
+_NO_ANSWER = re.compile(
+    r"Time[dD]?[oO]ut|Deadline|Disconnect|^(API)?Connection|Client(Connection|Payload)|Protocol"
+    r"|^(Read|Write)Error|Incomplete|ChunkedEncoding|(Closed|Broken)Resource|EndOfStream|EOF"
+)
+_NEVER_SENT = re.compile(r"ConnectionRefused|Connect(Error|Timeout)|PoolTimeout|gaierror")
+_LOST_ON_THE_WAY = re.compile(r"(?i)connection.*\b(lost|closed|reset)|(lost|closed) (the )?connec")
+# A gateway's 502 and 504, and MCP's closed connection and timeout.
+_CODES = (502, 504, -32000, -32001)
+
+
+def got_no_answer(error: BaseException | None) -> bool:
+    """Whether a request may have arrived though no answer came, as after a timeout."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(got_no_answer, error.exceptions))
+    causes = list(_with_causes(error))
+    names = [kind.__name__ for each in causes for kind in type(each).__mro__]
+    if any(map(_NEVER_SENT.search, names)):
+        return False
+    holders = [*causes, *(getattr(each, "response", None) for each in causes)]
+    codes = (getattr(each, key, 0) for each in holders for key in ("status_code", "status", "code"))
+    is_lost = any(_LOST_ON_THE_WAY.search(str(each)[:500]) for each in causes)
+    return is_lost or any(map(_NO_ANSWER.search, names)) or any(code in _CODES for code in codes)
+
+
+def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`raise ... from None` says that the tool knows better than what it caught."""
+    seen = set()
+    while error and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ if error.__suppress_context__ else error.__context__

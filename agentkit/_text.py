@@ -1,6 +1,7 @@
 """Turn any value into plain data, and any text into something safe to store or show."""
 
 import json
+import traceback
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -44,6 +45,13 @@ def shorten(text: str, limit: int) -> str:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def traceback_of(error: BaseException) -> str:
+    """For a log. It leaves out the error's own text, which may hold a secret."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = (f'  File "{each.filename}", line {each.lineno}, in {each.name}' for each in frames)
+    return "\n".join(("Traceback (most recent call last):", *lines, type(error).__name__))
 
 
 def explain(error: ValidationError) -> str:

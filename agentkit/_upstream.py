@@ -25,7 +25,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMes
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
-from langchain_core.tools.base import get_all_basemodel_annotations
+from langchain_core.tools.base import ToolException, get_all_basemodel_annotations
 from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base.id import UUID
@@ -83,14 +83,9 @@ def is_inside_a_tool(namespaces: Iterable[str]) -> bool:
     return any(outer.startswith(f"{TOOLS_NODE}:") for outer in namespaces)
 
 
-def model_turn_start(channels: Iterable[str]) -> str | None:
-    """Where to send a `return_direct` call so that the model replies, if that is safe.
-
-    The call's own edge still leads to the exit, which must then have no hooks to run early.
-    """
+def model_turn_start(channels: Iterable[str]) -> str:
+    """Where to send a call that would end the run, so that the model replies."""
     nodes = [name.removeprefix("branch:to:") for name in channels]
-    if any(name.endswith(".after_agent") for name in nodes):
-        return None
     return next((name for name in nodes if name.endswith(".before_model")), MODEL_NODE)
 
 
@@ -215,6 +210,21 @@ def fires_callbacks(tool: BaseTool) -> bool:
 
 def runs_on_a_thread(tool: BaseTool) -> bool:
     return type(tool) in (StructuredTool, Tool) and getattr(tool, "coroutine", None) is None
+
+
+def is_async_only(tool: BaseTool) -> bool:
+    return isinstance(tool, StructuredTool | Tool) and tool.func is None
+
+
+def showing_handled_errors(tool: BaseTool, show: Callable[[Exception], object]) -> BaseTool:
+    """A tool with `handle_tool_error`, as MCP's have, shows nobody the error behind its result."""
+    handler = tool.handle_tool_error
+
+    def handle(error: ToolException) -> Any:
+        show(error)
+        return handler(error) if callable(handler) else str(error if handler is True else handler)
+
+    return overlaid(tool, handle_tool_error=handle) if handler else tool
 
 
 def with_validator(tool: BaseTool, validate: Callable[[dict[str, Any]], Any]) -> BaseTool:
@@ -453,6 +463,11 @@ def paused_tasks(saved: CheckpointTuple) -> dict[str, StoredTask]:
     return {key: task for key, task in tasks.items() if task.interrupts and key not in finished}
 
 
+def schemas_in(writes: Writes) -> dict[str, Any]:
+    asked = (each for channel, value in writes if channel == INTERRUPT for each in value)
+    return {each.id: each.response_schema for each in asked}
+
+
 def without_unnamed_answer(saved: CheckpointTuple) -> CheckpointTuple:
     writes = [each for each in saved.pending_writes or () if each[:2] != (_NO_TASK, RESUME)]
     return saved._replace(pending_writes=writes)
@@ -601,7 +616,8 @@ def is_dynamic_prompt(middleware: AgentMiddleware[Any, Any, Any]) -> bool:
 
 def decisions_in(schema: Any) -> tuple[str, ...]:
     """The decisions that LangChain's answer schema allows, in their usual order."""
-    schema = schema if isinstance(schema, dict) else {}
+    if not isinstance(schema, dict):  # lost in storage; LangChain still checks the answer
+        return ("approve", "edit", "reject", "respond")
     only = schema.get("properties", {}).get("type", {}).get("const")
     allowed = schema.get("discriminator", {}).get("mapping") or [only]
     return tuple(d for d in ("approve", "edit", "reject", "respond") if d in allowed)

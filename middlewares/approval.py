@@ -17,17 +17,18 @@ from .. import _marks as marks
 from .. import _upstream as upstream
 from .._calls.arguments import Arguments, InvalidArguments, Parameters
 from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
-from .._calls.gate import NOT_AS_REVIEWED, Gate, WrapsToolCalls, take_stored_decision
+from .._calls.execution import NOT_AS_REVIEWED, take_stored_decision
+from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, HookMistakeError, logger
 from .._json_schema import object_of
 from .._ledger import Ledger, checked_ledger, sql
 from .._ledger.record import DECISION_KEY, CallRecord, Question, empty_seats, move_clock
 from .._messages import ToolResult, readable, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls
-from .._options import is_plain_function
+from .._options import is_plain_function, refuse_misspelt_rule, refuse_patterns
 from .._refusals import is_about_signatures
 from .._steps import Steps, blocking
-from .._text import plain, to_json
+from .._text import plain, to_json, traceback_of
 from .client_tool import browser_tool
 
 MAX_SEATS = 20
@@ -41,7 +42,7 @@ class ApprovalRule(TypedDict, total=False):
     Attributes:
         allowed_decisions: Any of `approve`, `edit`, `reject` and `respond`. Default: all.
         description: Text for the reviewer, or a function `(tool_call, state, runtime)` for it.
-        when: Ask only if this returns true, or raises. It sees the values that the tool will get.
+        when: Ask unless this returns false; `None` or an error asks. It sees the final values.
         expires_after: A deadline, counted from when the model proposed the call.
         safe_to_repeat: The tool may run again after a crash, a retry or a pause of its own.
         reviewers: Roles, or a function of the request that returns them. Each is a seat, which a
@@ -89,7 +90,7 @@ def _are_seats(value: Any) -> bool:
     return is_list and all(isinstance(role, str) and role for role in value)
 
 
-def _read_rules(targets: Iterable[ApprovalTarget]) -> dict[str, ApprovalRule]:
+def _read_rules(targets: Iterable[ApprovalTarget]) -> dict[str, ApprovalRule | bool]:
     given: dict[str, ApprovalRule | bool] = {}
     for target in targets:
         name = target.name if isinstance(target, BaseTool) else target
@@ -107,7 +108,8 @@ def _read_rules(targets: Iterable[ApprovalTarget]) -> dict[str, ApprovalRule]:
             "ApprovalMiddleware() would guard nothing. Name the tools that need approval, as in "
             "ApprovalMiddleware('send_email')."
         )
-    return {name: _checked(name, rule) for name, rule in given.items() if rule is not False}
+    refuse_patterns(given, "ApprovalMiddleware")
+    return given
 
 
 def _checked(name: str, rule: object) -> ApprovalRule:
@@ -151,7 +153,11 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
 
-        self._rules, self._ledger = _read_rules(tool_names), checked_ledger(ledger)
+        given, self._ledger = _read_rules(tool_names), checked_ledger(ledger)
+        self._rules = {
+            name: _checked(name, rule) for name, rule in given.items() if rule is not False
+        }
+        self._exempt = given.keys() - self._rules.keys()
 
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
@@ -168,6 +174,10 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
         gate = Gate.of(request)
         call, rule = gate.call, self._rules.get(request.tool_call["name"])
+        if rule is not None:
+            call.has_effects |= not rule.get("safe_to_repeat")
+        elif not call.has_history and request.tool_call["name"] not in self._exempt:
+            refuse_misspelt_rule(self.name, self._rules, request)
         if rule is not None and (result := (yield from self._consult(rule, call, request))):
             return result
         if any("reviewers" in each for each in self._rules.values()):
@@ -195,8 +205,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         try:
             arguments = yield from _arguments_of(call, request)
         except InvalidArguments as error:
-            text = f"Error: Invalid arguments for {name}: {error}"
-            return call.for_the_model(call.close("error", text))
+            return call.close("error", f"Error: Invalid arguments for {name}: {error}")
         judged = _with_args(request, arguments.for_rules())
         if not _applies(rule, judged):
             return None
@@ -299,11 +308,13 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
 
 
 def _applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
+    """A condition that cannot tell must not let the call through."""
     try:
-        return "when" not in rule or rule["when"](request)
-    except Exception as error:  # a condition that cannot tell must not let the call through
-        name, kind = request.tool_call["name"], type(error).__name__
-        logger.warning("The `when` condition for %r raised %s; asking for approval.", name, kind)
+        verdict = rule["when"](request) if "when" in rule else True
+        return verdict is None or bool(verdict)
+    except Exception as error:
+        text = "The `when` condition for %r raised; asking for approval.\n%s"
+        logger.warning(text, request.tool_call["name"], traceback_of(error))
         return True
 
 

@@ -9,14 +9,15 @@ from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any, Literal
 
-from langchain.agents.middleware import ModelRequest, ToolCallRequest
+from langchain.agents.middleware import ModelRequest, ModelResponse, ToolCallRequest
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
 from .. import _options as options
-from .._calls.gate import WrapsToolCalls, current_call
+from .._calls.current_call import current_call
+from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError, AgentKitError, missing_extra
-from .._messages import ToolResult
+from .._messages import ToolResult, has_acted
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call
 from .._options import Placement, Placements, read_tool_names, require, seconds
 from .._steps import Steps, blocking, either, pass_on
@@ -95,24 +96,24 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         if self._counts_model:
-            return self._limited(request, partial(refuse_model_call, request))
+            return self._limited(request, partial(_end_the_run, request))
         return pass_on(request)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        options.refuse_misspelt_rule(self.name, self._tool_names, request)
         named = not self._tool_names or request.tool_call["name"] in self._tool_names
         call = current_call()
         if self._counts_model or not named or call.resumed or call.cached:
             return pass_on(request)
-        return self._limited(request, call.refuse)
+        return self._limited(request, _stop_the_call)
 
-    def _limited(self, request: Any, refusal: Callable[[str], Any]) -> Steps[Any]:
+    def _limited(self, request: Any, refusal: Callable[[str, int], Any]) -> Steps[Any]:
         task = f"agentkit/{self.name}/{request.runtime.execution_info.task_id}"
         deadline = time.monotonic() + self._max_wait
         while delay := (yield from _on_storage(self._take_turn, task, request.runtime.context)):
             if time.monotonic() + delay > deadline:
                 return refusal(
-                    f"This call was refused: the rate limit of {self._limit} has been "
-                    f"reached. Try again in {math.ceil(delay)} s."
+                    f"the rate limit of {self._limit} has been reached", math.ceil(delay)
                 )
             yield either(time.sleep, asyncio.sleep, delay)
         try:
@@ -133,6 +134,25 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
             return 0
         opens = self._window.get_window_stats(*count).reset_time
         return max(opens - time.time(), 0) + _SHORTEST_DELAY
+
+
+def _refused(reason: str, wait: int) -> str:
+    return f"This call was refused: {reason}. Try again in {wait} s."
+
+
+def _stop_the_call(reason: str, wait: int) -> ToolResult:
+    current_call().postpone(f"It waits {wait} s, as {reason}.", wait)
+    return current_call().refuse(_refused(reason, wait))
+
+
+def _end_the_run(request: ModelRequest[Any], reason: str, wait: int) -> ModelResponse[Any]:
+    if not has_acted(request.state["messages"]):
+        return refuse_model_call(request, _refused(reason, wait))
+    return refuse_model_call(
+        request,
+        f"Stopped before the reply: {reason}. What has been done so far stands, so do not ask for "
+        f"it a second time. In {wait} s you can ask how it went.",
+    )
 
 
 def _on_storage(work: Callable[..., Any], *args: Any) -> Steps[Any]:

@@ -6,15 +6,19 @@ from typing import Any
 
 from langchain.agents.middleware import ModelRequest, ToolCallRequest
 
-from .._calls.gate import WrapsToolCalls, current_call
+from .._calls.current_call import current_call
+from .._calls.gate import WrapsToolCalls
 from .._errors import logger
 from .._messages import ToolResult
 from .._model_calls import WrapsModelCalls, offering_only, permitted
 from .._options import Placement, Placements, require_function
+from .._refusals import got_no_answer
 from .._steps import Steps, blocking
+from .._text import traceback_of
 from .._upstream import unknown_tool_error
 from .approval import ApprovalMiddleware
 
+_SECONDS_TO_WAIT = 10
 _NOT_THIS_TOOL = "This call was denied: the caller may not use this tool."
 _NOT_THESE_ARGUMENTS = "This call was denied: the caller may not use these arguments."
 
@@ -58,35 +62,45 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
         self._allow, self._allow_args = allow, allow_args
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[Any]:
-        with offering_only(lambda name: _holds(self._allow, name, request.runtime.context)):
+        with offering_only(
+            lambda name: _verdict(self._allow, name, request.runtime.context) is True
+        ):
             tools = yield from permitted(request.tools)
             return (yield request.override(tools=tools))
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[Any]:
         call, name, context = current_call(), request.tool_call["name"], request.runtime.context
 
+        def judge(reason: str, rule: Callable[..., object], *given: Any) -> ToolResult | None:
+            verdict = _verdict(rule, *given, context)
+            if isinstance(verdict, OSError) or (
+                isinstance(verdict, Exception) and got_no_answer(verdict)
+            ):
+                call.postpone("Its policy cannot be asked just now.", _SECONDS_TO_WAIT)
+            return None if verdict is True else call.refuse(reason, status="denied")
+
         def check(name: str, args: dict[str, Any]) -> ToolResult | None:
-            if not _holds(self._allow, name, context):
-                return call.refuse(_NOT_THIS_TOOL, status="denied")
-            if self._allow_args and not _holds(self._allow_args, name, args, context):
-                return call.refuse(_NOT_THESE_ARGUMENTS, status="denied")
-            return None
+            if (denial := judge(_NOT_THIS_TOOL, self._allow, name)) or not self._allow_args:
+                return denial
+            return judge(_NOT_THESE_ARGUMENTS, self._allow_args, name, args)
 
         # A resumed call goes on to meet its answer or its recorded result. The check still holds.
-        if not call.resumed and not (yield blocking(_holds, self._allow, name, context)):
-            return call.refuse(_NOT_THIS_TOOL, status="denied")
+        if not call.resumed and (
+            denial := (yield blocking(judge, _NOT_THIS_TOOL, self._allow, name))
+        ):
+            return denial
         result = yield call.guard(request, check)
         if not request.tool and (error := unknown_tool_error(result, name)):
             result.content = f"{error}."  # without the list of every tool, hidden or not
         return result
 
 
-def _holds(rule: Callable[..., object], name: str, *rest: Any) -> bool:
+def _verdict(rule: Callable[..., object], name: str, *rest: Any) -> bool | Exception:
     try:
         verdict = rule(name, *rest)
         if inspect.isawaitable(verdict):  # which would count as true
-            raise TypeError
+            raise TypeError("A policy's rule must not be async.")
         return bool(verdict)
     except Exception as error:
-        logger.warning("A tool policy rule raised %s for %r; denied.", type(error).__name__, name)
-        return False
+        logger.warning("A tool policy rule raised for %r; denied.\n%s", name, traceback_of(error))
+        return error

@@ -37,7 +37,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import FakeListChatModel, GenericFakeChatModel
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, InjectedToolCallId, tool
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, ToolException, tool
 from langchain_core.utils.pydantic import get_fields
 from langgraph.channels import BinaryOperatorAggregate, DeltaChannel, LastValue, UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
@@ -187,6 +187,33 @@ class TestGraphs:
         steps = [name for update in graph.stream(HELLO, THREAD) for name in update]
         turn = [*(f"{name}.before_model" for name in names), "model"]
         assert steps == [*turn, "tools", *turn]
+
+    def test_a_handled_error_can_be_seen_and_is_handled_as_before(self):
+        def refuse() -> str:
+            """Refuse."""
+            raise ToolException("no")
+
+        for handler in (True, "text", lambda error: f"{error}!"):
+            original, seen = StructuredTool.from_function(refuse, handle_tool_error=handler), []
+            assert up.showing_handled_errors(original, seen.append).invoke({}) == original.invoke(
+                {}
+            )
+            assert list(map(str, seen)) == ["no"]
+
+    def test_a_tool_with_no_function_cannot_run_sync(self):
+        async def wait() -> str:
+            """Wait."""
+
+        waiting = StructuredTool.from_function(coroutine=wait)
+        assert up.is_async_only(waiting)
+        with pytest.raises(NotImplementedError):
+            waiting.invoke({})
+
+    def test_a_questions_schema_is_among_the_writes_of_its_task(self):
+        graph = approving()
+        (question,) = graph.invoke(HELLO, THREAD)["__interrupt__"]
+        writes = [each[1:] for each in graph.checkpointer.get_tuple(THREAD).pending_writes]
+        assert up.schemas_in(writes) == {question.id: question.response_schema}
 
     def test_a_reply_in_the_name_of_the_last_hook_goes_straight_to_the_tools(self):
         graph = agent(after_model(name="a")(fail), after_model(name="b")(fail))

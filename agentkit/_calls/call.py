@@ -13,16 +13,23 @@ from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import ExecutionInfo, RunControl
-from langgraph.types import Command, Interrupt
+from langgraph.types import Interrupt
 
 from agentkit import _marks as marks
 from agentkit import _upstream as upstream
 from agentkit._calls.answers import decided_arguments
 from agentkit._calls.arguments import Arguments, InvalidArguments, Parameters
-from agentkit._errors import HookMistakeError, InvalidAnswerError
+from agentkit._errors import AgentKitError, HookMistakeError, InvalidAnswerError
 from agentkit._ledger.record import DECISION_KEY, Attempt, CallRecord, Question
 from agentkit._ledger.store import Change, ThreadStore
-from agentkit._messages import ToolResult, error_message, result_for, turn_of
+from agentkit._messages import (
+    ToolResult,
+    error_message,
+    message_in,
+    result_for,
+    turn_of,
+    with_update,
+)
 from agentkit._steps import Steps, T, blocking, either
 from agentkit._text import plain
 from agentkit._upstream import StoredTask, TaskResult
@@ -194,8 +201,10 @@ class Call:
         self.turn, self.closing = (run.turn, run.closing) if run else (origin.turn, False)
         self.channels: Mapping[str, Any] = {}
         """Those of its agent, which show what middleware that has."""
-        self.model_node: str | None = None
-        """Where a `return_direct` call must go for the model to hear that it was refused."""
+        self.is_direct = False
+        """Whether its tool is `return_direct`."""
+        self.has_effects = False
+        """Whether an approval rule says so, even if it does not ask about this call."""
         self.honoured: list[str] = []
         """The ids of the decisions whose asker this run has come through."""
         self.arguments: Arguments | None = None
@@ -411,6 +420,15 @@ class Call:
         return bool(self.is_refused or self.is_left_behind or is_withdrawn or is_closed)
 
     @property
+    def is_owed(self) -> bool:
+        """Whether someone has approved this very call, and it has yet to start."""
+        votes = self.approval.votes if self.approval else []
+        is_approved = votes and not votes[-1].get("remembered")
+        return bool(
+            is_approved and not (self.record.attempt or self.client_question or self.is_over)
+        )
+
+    @property
     def paused_midway(self) -> bool:
         at_approval = any("args" in each.asked and self._is_own(each) for each in self.shown)
         return bool(self.client_question or (self.shown and not at_approval))
@@ -458,7 +476,7 @@ class Call:
         if self.record.attempt and question.kind != "unknown":
             return self.result_of(self.record.attempt)
         if question.status in _UNANSWERED:
-            return self.for_the_model(self.close(*_UNANSWERED[question.status]))
+            return self.close(*_UNANSWERED[question.status])
         vote, name = question.votes[-1], self.proposed["name"]
         said, self.status = vote["says"].get("message"), vote["says"].get("status", question.status)
         if self.status == "rejected":
@@ -468,8 +486,7 @@ class Call:
         self.executed_args = question.args if self.status == "ok" else None
         status = "success" if self.status in ("responded", "ok") else "error"
         message = result_for(self.proposed, said, status)
-        message = self.sign(upstream.as_a_decision(message, vote["decision"]))
-        return message if self.status == "responded" else self.for_the_model(message)
+        return self.sign(upstream.as_a_decision(message, vote["decision"]))
 
     def sent_for_review(self, record: CallRecord) -> ToolResult:
         """`record` is its own, or that of the same call, whose review it joins."""
@@ -478,7 +495,7 @@ class Call:
         message = self.close(IN_REVIEW, _REVIEWED if is_over else _SENT, failed=False)
         if not is_over:
             message.response_metadata[marks.SENT_FOR_REVIEW] = record.key
-        return self.for_the_model(message)
+        return message
 
     def result_of(self, attempt: Attempt) -> ToolResult:
         self.executed_args = attempt["args"]
@@ -507,13 +524,33 @@ class Call:
         was_cut_off = is_old and not (self.shown or self.record.questions)
         if self.has_run or self.started_earlier or was_cut_off:
             status, reason = "unknown", f"{reason} An earlier try may have taken effect."
-        return self.for_the_model(self.close(status, reason))
+        return self.close(status, reason)
 
-    def for_the_model(self, message: ToolMessage) -> ToolResult:
-        """A result that is not the tool's own, and so must not end a `return_direct` run."""
-        if self.model_node and not self.closing:
-            return Command(update={"messages": [message]}, goto=self.model_node)
-        return message
+    def postpone(self, kind: type[AgentKitError], obstacle: str, seconds: float = 0) -> NoReturn:
+        """End the run with the call still owed."""
+        name = self.proposed["name"]
+        error = kind(f"The call to {name!r} has not run yet, and stays approved. {obstacle}")
+        error.retry_in = seconds
+        raise Abort(error)
+
+    def for_the_model(self, result: Any) -> ToolResult:
+        """Keep a result that the model cannot have foreseen from ending the run unheard."""
+        is_ours = self.status not in (None, "cached")
+        is_news = self.is_direct and is_ours and self.status != "responded"
+        if self.is_beside_the_answer:
+            has_failed = getattr(message_in(result, self.proposed["id"]), "status", "") == "error"
+            is_news = is_ours or has_failed or any(q.edit is not None for q in self.decisions)
+        if self.closing or not is_news:
+            return cast("ToolResult", result)
+        if marks.REPLY_OWED in self.channels:
+            return with_update(result, {marks.REPLY_OWED: True})
+        return with_update(result, {}, goto=upstream.model_turn_start(self.channels))
+
+    @property
+    def is_beside_the_answer(self) -> bool:
+        """Whether its reply also gave the structured response, which ends the run."""
+        answer = self.channels.get("structured_response")
+        return bool(answer and answer.is_available() and answer.get() is not None)
 
     def close(self, status: str, text: str, *, failed: bool = True) -> ToolMessage:
         """End the call in the pack's own words."""

@@ -1,14 +1,12 @@
 """What is checked as an agent is built: the middleware list and the state schemas."""
 
 import operator
-import re
 import typing
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from itertools import combinations, product
-from string import ascii_lowercase
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, NotRequired, Required
 
@@ -20,7 +18,7 @@ from agentkit import middlewares as pack
 from agentkit._checks._run_time import WRAP_HOOKS, checked, explain_parallel_writes, is_packs_hook
 from agentkit._compact_state import Deltas
 from agentkit._errors import AgentConfigError
-from agentkit._options import Placement, accepts, read_placements
+from agentkit._options import Placement, accepts, is_typo, read_placements
 from agentkit._text import describe
 from agentkit._upstream import Graph, Middleware
 from agentkit.middlewares.audit import append_entries
@@ -28,7 +26,6 @@ from agentkit.middlewares.audit import append_entries
 Stack = Sequence[Middleware]
 
 _USERS_CALL = 3  # the stack level of the call to create_agent
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 _HAS_OWN_MODEL = (built_ins.SummarizationMiddleware, built_ins.LLMToolEmulator)
 _PACKS_REDUCERS = {"audit": append_entries, "hook_trace": operator.add}
 
@@ -42,7 +39,7 @@ def build_checked(build: Callable[[Stack], Any], middleware: Stack, state_schema
     agent: Graph = build(checked(middleware, frozenset(declared)))
     _check_tool_rules(middleware, agent)
     explain_parallel_writes(agent, {key: each[-1].where for key, each in declared.items()})
-    for doubt in (*doubts, *_bad_pairs(middleware), *_unheard_rejections(middleware, agent)):
+    for doubt in (*doubts, *_bad_pairs(middleware)):
         warnings.warn(doubt, stacklevel=_USERS_CALL)
     return agent
 
@@ -138,20 +135,6 @@ def _bad_pairs(middleware: Stack) -> Iterator[str]:
                     )
 
 
-def _unheard_rejections(middleware: Stack, agent: Graph) -> Iterator[str]:
-    if upstream.model_turn_start(agent.channels):
-        return
-    hooks = ", ".join(each.name for each in middleware if upstream.has_hook(each, "after_agent"))
-    for approval, (name, tool) in product(middleware, upstream.backend_tools(agent).items()):
-        asks = isinstance(approval, pack.ApprovalMiddleware) and name in _tools_named_by(approval)
-        if asks and tool.return_direct:
-            yield (
-                f"{approval.name} asks about {name!r}, a return_direct tool. In an agent with an "
-                f"after_agent hook ({hooks}), rejecting it ends the run with no reply from the "
-                "model. Take return_direct off the tool, or do without the hook."
-            )
-
-
 # Rules that name a tool which does not exist.
 
 
@@ -163,10 +146,11 @@ def _check_tool_rules(middleware: Stack, agent: Graph) -> None:
     more_may_arrive = has_client_tools or all(may_bring)
     for each in middleware:
         named = _tools_named_by(each)
+        exempt = getattr(each, "_exempt", ())
         for name in (name for name in named if name not in known):
             # A tool that has a rule of its own is not what was meant.
-            others = [tool for tool in known if tool not in named]
-            typos = [tool for tool in others if _is_typo(name, tool)]
+            others = [tool for tool in known if tool not in (*named, *exempt)]
+            typos = [tool for tool in others if is_typo(name, tool)]
             if more_may_arrive and not typos:
                 continue
             meant = typos or get_close_matches(name, others)
@@ -179,7 +163,7 @@ def _check_tool_rules(middleware: Stack, agent: Graph) -> None:
             if more_may_arrive:
                 problem += (
                     f" If {name!r} is a tool that arrives at run time, name it less like "
-                    f"{meant[0]!r}, or pass strict=False."
+                    f"{meant[0]!r}, or give ApprovalMiddleware the rule {{{meant[0]!r}: False}}."
                 )
             raise AgentConfigError(problem)
 
@@ -197,27 +181,6 @@ def _tools_named_by(middleware: Middleware) -> Collection[str]:
     if isinstance(middleware, pack.ToolCacheMiddleware | pack.RateLimitMiddleware):
         return middleware._tool_names
     return middleware._rules if isinstance(middleware, pack.ApprovalMiddleware) else ()
-
-
-def _is_typo(name: str, tool: str) -> bool:
-    """True of send_emial for send_email; false of set_x for get_x, or of a_to_b for b_to_a."""
-    ours, theirs = ([word.casefold() for word in _WORD.findall(each)] for each in (name, tool))
-    if "".join(ours) == "".join(theirs) or (len(ours) == 2 and ours[::-1] == theirs):
-        return True
-    if len(ours) != len(theirs):
-        ours, theirs = ["".join(ours)], ["".join(theirs)]
-    pairs = zip(ours, theirs, strict=True)
-    return all(a == b or a in _slips(b) or b in _slips(a) for a, b in pairs)
-
-
-def _slips(word: str) -> Iterator[str]:
-    """The word as a plural, or with one letter dropped or changed, or with two swapped."""
-    yield from (f"{word}es", re.sub("y$", "ies", word))
-    for found in re.finditer("[a-z]", word):
-        head, letter, tail = word[: found.start()], found[0], word[found.end() :]
-        yield from (head + tail, head + re.sub("^[a-z]", rf"\g<0>{letter}", tail))
-        if head:  # another first letter makes another word
-            yield from (head + other + tail for other in ascii_lowercase)
 
 
 # Reducers that LangGraph would drop, and schemas that clash with `CompactState`.

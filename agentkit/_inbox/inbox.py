@@ -376,6 +376,17 @@ class Inbox:
         return thread.store.records.get(record.key)
 
     def _go_on(self, thread: Thread, view: ThreadView) -> Steps[None]:
+        """A passing obstacle uses up none of the thread's tries."""
+        try:
+            yield from self._continue(thread, view)
+        except errors.AgentKitError as error:
+            if error.retry_in is None:
+                raise
+            logger.warning("Thread %r waits. %s", thread.id, error)
+            row = thread.store.row
+            row.due_at, row.tries = timestamp(now() + timedelta(seconds=error.retry_in)), 1
+
+    def _continue(self, thread: Thread, view: ThreadView) -> Steps[None]:
         """Continue the thread's run, and deliver what staff have decided."""
         store, patience = thread.store, self._wait_for_user
 
@@ -389,6 +400,13 @@ class Inbox:
 
         if store.is_erased:
             return
+        if store.has_context and not self._context and (view.can_proceed or owed()):
+            error = errors.AgentConfigError(
+                "Its runs have had a context, and this one would have none, so it did not start. "
+                "Pass context= to the Inbox; its next sweep then goes on."
+            )
+            error.retry_in = 0
+            raise error
         thread.has_more_to_do, thread.context = True, (yield from self._context_of(store.user))
         try:
             view = yield from thread.proceed(view)

@@ -10,7 +10,8 @@ CREATE TABLE agentkit_threads (
     thread_id TEXT PRIMARY KEY, agent TEXT NOT NULL, tenant TEXT, owner TEXT,
     worker BIGINT, token BIGINT, previous_worker BIGINT, locks BIGINT NOT NULL DEFAULT 0,
     due_at TEXT, tries INTEGER NOT NULL DEFAULT 0, intent TEXT, intent_target TEXT,
-    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER);
+    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER,
+    has_context BOOLEAN NOT NULL DEFAULT FALSE);
 CREATE INDEX agentkit_threads_due ON agentkit_threads (agent, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX agentkit_threads_held ON agentkit_threads (worker) WHERE worker IS NOT NULL;
 CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at);
@@ -47,11 +48,13 @@ CREATE TABLE agentkit_summaries (
 
 # A thread's row. While sweeps owe it a run, it keeps the name of the agent that was running.
 LOCK = """
-    INSERT INTO agentkit_threads AS t (thread_id, agent, owner, worker, token, locks, updated_at)
-    VALUES (:thread_id, :agent, :user, :worker, :token, 1, :now)
+    INSERT INTO agentkit_threads AS t
+        (thread_id, agent, owner, has_context, worker, token, locks, updated_at)
+    VALUES (:thread_id, :agent, :user, :has_context, :worker, :token, 1, :now)
     ON CONFLICT (thread_id) DO UPDATE SET
         previous_worker = t.worker, worker = excluded.worker, token = excluded.token,
         locks = t.locks + 1, owner = coalesce(t.owner, excluded.owner),
+        has_context = t.has_context OR excluded.has_context,
         agent = CASE WHEN t.due_at IS NULL AND t.worker IS NULL THEN excluded.agent ELSE t.agent END
     WHERE (:force OR t.worker IS NULL OR is_gone(t.worker))
         AND coalesce(t.owner = excluded.owner, TRUE) AND t.old_format IS NULL"""

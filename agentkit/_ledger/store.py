@@ -78,6 +78,8 @@ class ThreadStore:
     ) -> None:
         self.ledger, self.saver, self.thread_id = ledger, saver, thread_id
         self.agent, self.user = agent, user
+        self.has_context = False
+        """Whether this caller, or any before it, has had a runtime context."""
         self.row = ThreadRow()
         self.records: dict[str, CallRecord] = {}
         """Those that have been read or written, by key."""
@@ -122,7 +124,8 @@ class ThreadStore:
 
     def _take(self, force: bool, *, last: bool = False) -> bool:
         worker, token, started = self.database.join(), secrets.randbits(62) + 1, time.monotonic()
-        given = {"agent": self.agent, "user": self.user, "worker": worker.number, "force": force}
+        given = {name: getattr(self, name) for name in ("agent", "user", "has_context")}
+        given |= {"worker": worker.number, "force": force}
         is_taken = True  # until the database says otherwise
         try:
             is_taken = bool(self._write(sql.LOCK, given | {"token": token, "now": timestamp()}))
@@ -203,6 +206,7 @@ class ThreadStore:
         if row.owner and self.user not in (None, row.owner):
             raise NotAllowedError(f"Thread {self.thread_id!r} belongs to another user.")
         self.user, self.is_free = row.owner or self.user, bool(row.is_free)
+        self.has_context |= bool(row.has_context)
         if not self._worker:
             self.row.intent, self.row.intent_target = row.intent, row.intent_target
         for each in (each for each in rows if each.version and self.saver):

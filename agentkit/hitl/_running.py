@@ -43,6 +43,9 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         self.sends: dict[str, list[Any]] = {}
         self.latest: dict[str, Any] = {}
         self._updates: dict[str, Any] = {}
+
+        self.schemas: dict[str, Any] = {}
+        """Those of the questions that have been written through it, by id."""
         self.spare: dict[str, Any] = {}
         """For the run that directly follows a view. Each serves once, as a run changes it."""
         for name in ("list", "alist", "get_transcript", "aget_transcript", "get_next_version"):
@@ -76,10 +79,12 @@ class LockedSaver(BaseCheckpointSaver[Any]):
 
     def put_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
         self._store.confirm_lock()
+        self.schemas |= upstream.schemas_in(writes)
         self.wrapped.put_writes(config, writes, task_id, task_path)
 
     async def aput_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> Any:
         await arun(self._store.confirming_lock())
+        self.schemas |= upstream.schemas_in(writes)
         await self.wrapped.aput_writes(config, writes, task_id, task_path)
 
     def _stamped(self, metadata: Any) -> Any:
@@ -135,12 +140,11 @@ class _Guard(ToolWatcher):
         call = Call(task, origin, self._run, self._run.store)
         tool = upstream.backend_tools(state and state.graph).get(proposed["name"])
         call.channels = state.graph.channels if state else {}
-        if getattr(tool, "return_direct", False):
-            call.model_node = upstream.model_turn_start(call.channels)
+        call.is_direct = getattr(tool, "return_direct", False)
         run(call.stay_paused())
         if not (state and _can_be_left_to_middleware(call, tool)):
             if call.is_over or (state and call.record.attempt):
-                raise TaskResult(task, call.ending())
+                raise TaskResult(task, call.for_the_model(call.ending()))
             is_watched = upstream.fires_callbacks(tool) if tool else "client_tools" in call.channels
             if state and call.asker_is_gone and not is_watched:
                 run(call.reopen("the agent no longer has both its tool and its approval"))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any, Literal, TypeAlias
 
-from langchain_core.messages import HumanMessage, RemoveMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.constants import END, START
 from langgraph.errors import GraphDrained, is_invalid_resume
@@ -57,6 +57,7 @@ class Thread:
     ) -> None:
         self.id, self.context = thread_id, context
         self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), user)
+        self.store.has_context = context is not None
         self._saver = LockedSaver(agent.checkpointer, self.store)
         self.release = self.store.release
         self.agent = agent.copy({"checkpointer": self._saver})
@@ -392,25 +393,37 @@ class Thread:
         # An earlier answer's trouble is no fault of those just given, which have taken effect.
         if reasons := [why for key, why in run.obstacles.items() if not deliver or key in deliver]:
             raise could_not_run(reasons[0])
-        return (yield from self.view())
+        view = yield from self.view()
+        for pause in view.unanswered:  # some serializers drop a question's schema
+            schema = self._saver.schemas.get(str(pause.question.interrupt_id))
+            if schema and not pause.question.schema:
+                pause.question.schema = schema
+                yield blocking(self.store.save, deepcopy(pause.record), None)
+        return view
 
     # Ending it
 
-    def end(self, view: ThreadView) -> Steps[ThreadView]:
-        return (yield from self._finish((yield from self.close(view))))
+    def end(self, view: ThreadView, saying: AIMessage | None = None) -> Steps[ThreadView]:
+        return (yield from self._finish((yield from self.close(view, saying))))
 
-    def close(self, view: ThreadView) -> Steps[ThreadView]:
+    def close(self, view: ThreadView, saying: AIMessage | None = None) -> Steps[ThreadView]:
         """Give every open call a result, and leave nothing scheduled."""
         if not (view.is_idle or view.is_closing):
             yield from self._intend("cancel", view.top.checkpoint_id)
         for record in (each for each in view.current_records if each.version):
             if not record.undelivered or record.undelivered.delivery_id in view.delivery_ids:
                 yield blocking(self.store.change, record, CallRecord.cancel)
+        # An answer that was given beside these calls took them for done.
+        is_unfounded = view.open_calls and view.top.values.get("structured_response") is not None
         if view.open_calls:  # they pass through the middleware, which answers and audits them
             view = yield from self._run_graph(view, goal="close")
         view = yield from self._end_steps(view)
-        if results := endings.cancelled_results(view.top):  # calls that no task stood for
-            yield self._update(view.top, {"messages": results}, START)
+        if is_unfounded and upstream.tool_node(self.agent):
+            yield self._update(view.top, {"structured_response": None}, upstream.TOOLS_NODE)
+            view = yield from self._end_steps((yield from self.view()))
+        # The results are for calls that no task stood for.
+        if said := [*endings.cancelled_results(view.top), *filter(None, [saying])]:
+            yield self._update(view.top, {"messages": said}, START)
             view = yield from self._end_steps((yield from self.view()))
         return view
 

@@ -75,7 +75,7 @@ def test_a_client_tool_may_be_named_much_like_a_backend_tool(make_agent, rule, b
     ["send_emial", "sendEmail", "send_emails", "send_mail", "sand_email", "email_send", "sendemal"],
 )
 def test_a_typo_is_refused_with_a_way_out_for_a_real_client_tool(make_agent, typo):
-    with pytest.raises(AgentConfigError, match=r"Did you mean 'send_email'.*strict=False"):
+    with pytest.raises(AgentConfigError, match=r"Did you mean 'send_email'.*'send_email': False"):
         rule_beside(make_agent, typo, "send_email")
 
 

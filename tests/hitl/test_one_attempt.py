@@ -28,7 +28,7 @@ def flaky(then=lambda: "已付"):
         """Pay."""
         attempts.append(amount)
         if len(attempts) == 1:
-            raise TimeoutError("银行没有回应")
+            raise RuntimeError("银行拒绝")
         return then()
 
     return pay, attempts
@@ -53,7 +53,7 @@ def test_a_retry_repeats_only_a_tool_declared_safe(db, durable, order, repeatabl
         "li",
         {"amount": 5},
     )
-    assert ("已付" if repeatable else "银行没有回应") in results(turn.state)[0].text
+    assert ("已付" if repeatable else "银行拒绝") in results(turn.state)[0].text
 
 
 def test_a_retry_gets_one_attempt_with_plain_calls_too():
@@ -72,20 +72,20 @@ def test_after_an_exception_the_model_reads_the_error(db, durable, then):
         build(PAY, AuditMiddleware(), ApprovalMiddleware("pay"), tools=[pay], checkpointer=db.saver)
     )
     (call,) = chat.send("付款").pending
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RuntimeError):
         chat.resume(call.approve())
     with pytest.raises(StaleAnswerError):
         chat.resume(call.reject())
     (entry,) = entries(getattr(chat, then)().state)
     assert (entry["status"], entry["executed_args"], attempts) == ("error", {"amount": 5}, [5])
-    assert "银行没有回应" in entry["error"]
+    assert "银行拒绝" in entry["error"]
 
 
 def test_an_approval_delivered_again_does_not_answer_the_tools_own_question(db, durable):
     pay, _ = flaky(then=lambda: interrupt("验证码？"))
     approval = ApprovalMiddleware({"pay": {"safe_to_repeat": True}})
     chat = durable(build(PAY, approval, tools=[pay], checkpointer=db.saver))
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RuntimeError):
         chat.resume(chat.send("付款").pending[0].approve())
     (question,) = chat.recover().pending
     assert (question.kind, question.value) == ("interrupt", "验证码？")
@@ -169,7 +169,7 @@ def slow_payment_beside_a_failure(is_async):
         assert paying.wait(30)
         if to not in tries:
             tries.append(to)
-            raise TimeoutError
+            raise RuntimeError
         return "已通知"
 
     return StructuredTool.from_function(pay, apay if is_async else None), notify, paid
@@ -184,7 +184,7 @@ def test_an_approved_tool_finishes_though_calls_beside_it_raise(db, durable, is_
     stack = AuditMiddleware(), ApprovalMiddleware("notify"), SecondApproval("pay")
     chat = durable(build([calls, "好。"], *stack, tools=[pay, notify], checkpointer=db.saver))
     answers = [call.approve() for call in chat.send("付款").pending]
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RuntimeError):
         chat.resume(*answers)
     assert paid == [5]
     state = chat.recover().state
@@ -205,5 +205,5 @@ async def test_an_error_inside_an_approved_sub_agent_does_not_wait_for_that_agen
     outer = build([tool_call("delegate"), "好。"], ApprovalMiddleware("delegate"), tools=[delegate])
     chat = Conversation(outer, "t")
     (call,) = (await chat.asend("付款")).pending
-    with pytest.raises(TimeoutError, match="银行"):
+    with pytest.raises(RuntimeError, match="银行"):
         await asyncio.wait_for(chat.aresume(call.approve()), 10)

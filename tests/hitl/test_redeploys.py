@@ -303,11 +303,11 @@ def test_with_no_ledger_other_threads_never_push_out_an_answer():
     def pay(amount: int) -> str:
         """Pay."""
         attempts.append(amount)
-        raise TimeoutError
+        raise RuntimeError
 
     agent = build([tool_call("pay", amount=5), "好。"], ApprovalMiddleware("pay"), tools=[pay])
     chat = Chat("invoke", agent, "t")
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RuntimeError):
         chat.resume(chat.send("付款").pending[0].approve())
     client = serve(build(ScriptedModel(["好。"], repeat=True), checkpointer=agent.checkpointer))
     post(client, body(*(user(str(next(numbers))) for _ in range(5_001)), tools=[]))

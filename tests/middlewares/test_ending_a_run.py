@@ -1,12 +1,17 @@
 """Runs that should end, and runs that should not end yet."""
 
+import langchain.agents
 import langchain.agents.middleware as lc
 import pytest
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.tools import tool
+from pydantic import BaseModel
 
 import agentkit.middlewares as pack
 from agentkit import AgentConfigError, LimitExceededError, create_middleware
 from agentkit.testing import ScriptedModel, tool_call
+from tests.server.site import serve
+from tests.server.support import body, post, user
 from tests.support import LOCATE, build, entries, get_weather, payments, pick
 
 
@@ -102,11 +107,86 @@ def test_an_approved_return_direct_call_still_ends_the_run(talk):
     assert turn.state["messages"][-1].text == "已发布甲"
 
 
-def test_with_an_after_agent_hook_the_model_cannot_reply_and_the_build_warns(talk):
+@pytest.mark.parametrize("beside", [[], [tool_call("publish", text="乙")]], ids=["alone", "beside"])
+def test_an_after_agent_hook_runs_once_after_the_reply_to_a_rejected_direct_call(talk, beside):
     ends = []
-    closer = create_middleware("closer", after_agent=lambda state, runtime: ends.append(1))
-    replies = [tool_call("publish", text="甲")]
-    with pytest.warns(UserWarning, match=r"'publish', a return_direct tool.*\(closer\)"):
-        chat = talk(build(replies, pack.ApprovalMiddleware("publish"), closer, tools=[publish]))
-    turn = chat.resume(chat.send("发布").pending[0].reject("有错字"))
-    assert (turn.state["messages"][-1].status, ends) == ("error", [1])
+    closer = create_middleware(
+        "closer", after_agent=lambda s, r: ends.append(s["messages"][-1].text)
+    )
+    replies = [[tool_call("publish", text="甲"), *beside], "那就不发了。"]
+    chat = talk(build(replies, pack.ApprovalMiddleware("publish"), closer, tools=[publish]))
+    first, *others = chat.send("发布").pending
+    turn = chat.resume(first.reject("有错字"), *(call.approve() for call in others))
+    assert (turn.text, ends) == ("那就不发了。", ["那就不发了。"])
+
+
+def test_under_langchains_create_agent_the_model_replies_despite_an_after_agent_hook(talk):
+    closer = create_middleware("closer", after_agent=lambda state, runtime: None)
+    replies, stack = (
+        [tool_call("publish", text="甲"), "那就不发了。"],
+        [pack.ApprovalMiddleware("publish"), closer],
+    )
+    chat = talk(build(replies, *stack, tools=[publish], factory=langchain.agents.create_agent))
+    assert chat.resume(chat.send("发布").pending[0].reject()).text == "那就不发了。"
+
+
+class Report(BaseModel):
+    paid: int
+
+
+def reporting(*middleware, **options):
+    pay, paid = payments()
+    replies = [
+        [tool_call("pay", amount=5), tool_call("Report", paid=5)],
+        lambda _: tool_call("Report", paid=sum(paid)),
+    ]
+    stack = pack.AuditMiddleware(), *middleware, pack.ApprovalMiddleware("pay")
+    return build(replies, *stack, tools=[pay], response_format=ToolStrategy(Report), **options)
+
+
+@pytest.mark.parametrize("hooks", [[], [pack.HookTraceMiddleware("A")]], ids=["plain", "hooks"])
+@pytest.mark.parametrize(
+    ("decide", "paid", "model_calls"),
+    [
+        (lambda c: c.reject(), 0, 2),
+        (lambda c: c.edit({"amount": 3}), 3, 2),
+        (lambda c: c.approve(), 5, 1),
+    ],
+    ids=["reject", "edit", "approve"],
+)
+def test_an_answer_beside_a_call_stands_only_if_that_ran_as_proposed(
+    talk, hooks, decide, paid, model_calls
+):
+    chat = talk(reporting(*hooks))
+    state = chat.resume(decide(chat.send("付款").pending[0])).state
+    assert (state["structured_response"].paid, len(entries(state, "model"))) == (paid, model_calls)
+
+
+def test_an_answer_beside_a_denied_call_is_given_again(talk):
+    agent = reporting(pack.ToolPolicyMiddleware(lambda name, _: name != "pay"))
+    assert talk(agent).send("付款").state["structured_response"].paid == 0
+
+
+def test_an_answer_beside_a_cancelled_call_is_dropped(talk):
+    chat = talk(reporting())
+    chat.send("付款")
+    assert chat.cancel().state["structured_response"] is None
+    assert chat.recover().pending == []
+
+
+@pytest.mark.parametrize("options", [{}, {"response_format": ToolStrategy(Report)}])
+def test_a_spent_budget_ends_the_routes_run_with_its_reason(options):
+    model = ScriptedModel([tool_call("get_weather", city="北京")], repeat=True)
+    budget = pack.TokenBudgetMiddleware(model_calls_per_run=1)
+    client = serve(build(model, budget, tools=[get_weather], **options))
+    events, reason = (
+        post(client, body(user("天气"), tools=[])),
+        "Stopped: this run has reached its limit of 1 model calls.",
+    )
+    assert (events.outcome["type"], events.text, events.messages[-1]["content"]) == (
+        "cancelled",
+        reason,
+        reason,
+    )
+    assert post(client, body(tools=[])).messages == events.messages
+    assert len(model.prompts) == 1

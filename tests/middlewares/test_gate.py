@@ -59,7 +59,7 @@ def test_one_approval_is_one_attempt_by_every_way_to_a_tool(talk, way):
     def pay(amount: int) -> str:
         """Pay."""
         attempts.append(amount)
-        raise TimeoutError("银行没有回应")
+        raise RuntimeError("银行拒绝")
 
     tools, inner = way_to(pay, way)
     stack = (
@@ -129,13 +129,13 @@ def test_a_failure_and_its_recovery_reach_the_sink_under_one_id(talk):
     @tool
     def pay(amount: int) -> str:
         """Pay."""
-        raise TimeoutError
+        raise RuntimeError
 
     sunk = []
     chat = talk(
         build(PAY, AuditMiddleware(sink=sunk.append), ApprovalMiddleware("pay"), tools=[pay])
     )
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RuntimeError):
         chat.resume(chat.send("付款").pending[0].approve())
     (entry,) = entries(chat.recover().state)
     assert [each["id"] for each in entries({"audit": sunk})] == [entry["id"]] * 2
@@ -160,11 +160,11 @@ async def test_a_sub_agents_approved_tool_finishes_though_a_call_beside_the_agen
     async def notify() -> str:
         """Notify."""
         await paying.wait()
-        raise TimeoutError
+        raise RuntimeError
 
     script = [[tool_call("delegate"), tool_call("notify")], "好。"]
     chat = Conversation(build(script, ApprovalMiddleware("notify"), tools=[delegate, notify]), "t")
     answers = [call.approve() for call in (await chat.asend("付款")).pending]
-    with pytest.raises(TimeoutError):
+    with pytest.raises(RuntimeError):
         await chat.aresume(*answers)
     assert paid == [5]

@@ -4,6 +4,7 @@ import socket
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -82,11 +83,15 @@ def test_a_call_that_pauses_twice_counts_once(place, plain):
         while pending := chat.pending():
             call = pending[0]
             answer = call.approve() if call.kind == "approval" else call.result("上海")
+            try_it = partial(chat.resume, answer)
             if plain:
-                agent.invoke(Command(resume={call.id: answer.value}), on_thread())
-            else:
-                chat.resume(answer)
-    assert [e["status"] for e in entries(chat.recover().state)] == ["ok", "ok", "refused"]
+                try_it = partial(agent.invoke, Command(resume={call.id: answer.value}), on_thread())
+            try:
+                try_it()
+            except LimitExceededError:  # it was approved, and so stays owed
+                chat.cancel()
+    last = "cancelled" if place else "refused"
+    assert [e["status"] for e in entries(chat.recover().state)] == ["ok", "ok", last]
 
 
 def test_a_pages_result_is_not_refused_by_a_worker_that_has_no_room():

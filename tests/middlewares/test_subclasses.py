@@ -134,6 +134,9 @@ def test_an_approval_subclass_may_declare_state_of_its_own(talk):
         def wrap_tool_call(self, request, handler):
             return super().wrap_tool_call(request, handler)
 
+        async def awrap_tool_call(self, request, handler):
+            return await super().awrap_tool_call(request, handler)
+
     pay, paid = payments()
     chat = talk(build([tool_call("pay", amount=5), "好。"], Mine("pay"), tools=[pay]))
     (question,) = chat.send("付5元").pending

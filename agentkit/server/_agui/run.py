@@ -14,8 +14,10 @@ from langgraph.errors import GraphDrained
 
 from agentkit import _errors as errors
 from agentkit._errors import logger
+from agentkit._messages import has_acted
+from agentkit._model_calls import refusal_saying
 from agentkit._refusals import is_refused_request
-from agentkit._steps import Steps, blocking
+from agentkit._steps import Steps, blocking, users_loop
 from agentkit._text import describe, to_json
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
@@ -84,6 +86,7 @@ class Run(StreamingResponse):
                 self._thread.agent = self._thread.agent.with_config(callbacks=[self._tools])
                 self._show(await acall(self._thread, self._steps(), self._show))
             else:
+                users_loop.set(self._loop)  # for a tool that is async only
                 await run_in_threadpool(list, map(self._show, stream(self._thread, self._steps())))
         except Exception as error:
             self._emit(self._error_event(error))
@@ -102,8 +105,14 @@ class Run(StreamingResponse):
                 self._emit(ui.CustomEvent(name="warning", value=warning))
             view = yield from self._act(self._before.view, added)
         except Exception as error:
-            failure, view = self._error_event(error), (yield from thread.view())
-            if is_refused_request(error) and not (view.pending or view.with_staff):
+            view = yield from thread.view()
+            can_end = not (view.pending or view.with_staff)
+            if isinstance(error, errors.LimitExceededError) and error.retry_in is None and can_end:
+                view = yield from thread.end(view, reply := refusal_saying(str(error)))
+                self._show(reply)
+            else:
+                failure = self._error_event(error, has_acted(view.top.messages))
+            if is_refused_request(error) and can_end:
                 view = yield from thread.end(view)  # or each reload would send it again
         now = yield from self._transcript(view)
         snapshot = yield blocking(Snapshot, self._before, now)
@@ -153,7 +162,7 @@ class Run(StreamingResponse):
             view = yield from thread.proceed(view)
         return view
 
-    def _error_event(self, error: Exception) -> ui.RunErrorEvent:
+    def _error_event(self, error: Exception, has_acted: bool = False) -> ui.RunErrorEvent:
         if isinstance(error, errors.ThreadBusyError):
             text = "This thread is busy with another run. Try again when that has finished."
             return ui.RunErrorEvent(code="thread_busy", message=text)
@@ -167,6 +176,10 @@ class Run(StreamingResponse):
         code, text = "run_failed", "The run failed. It can be tried again."
         if is_refused_request(error):
             code, text = "run_refused", "The model's service refused this turn. Say something else."
+        elif getattr(error, "retry_in", None) is not None:
+            text = "The call is approved but has not run yet. It will; do not ask for it again."
+        elif has_acted:
+            text = "The run failed partway. What it has done stands, so do not ask for it again."
         elif getattr(error, "is_retryable", True) is False:
             text = "The model cannot be used until its set-up is mended."
         message = describe(error) if self._exposure.errors else text

@@ -1,0 +1,79 @@
+"""A guard that cannot apply, cannot tell or would be skipped lets no call through."""
+
+import langchain.agents
+import pytest
+
+import agentkit.middlewares as pack
+from agentkit import AgentConfigError, create_agent
+from agentkit.testing import tool_call
+from tests.support import LOCATE, Plain, build, get_weather, payments
+
+PAY = [tool_call("pay", amount=5), "好。"]
+FACTORIES = pytest.mark.parametrize("factory", [create_agent, langchain.agents.create_agent])
+
+
+@pytest.mark.parametrize(
+    ("verdict", "asks"), [(None, True), (1, True), (False, False), ([], False)]
+)
+def test_a_condition_that_gives_no_answer_asks(talk, verdict, asks):
+    pay, paid = payments()
+    approval = pack.ApprovalMiddleware({"pay": {"when": lambda request: verdict}})
+    turn = talk(build(PAY, approval, tools=[pay])).send("付款")
+    assert (bool(turn.pending), bool(paid)) == (asks, not asks)
+
+
+@pytest.mark.parametrize("name", ["pya", "Pay", "pays", "pay refund"])
+@pytest.mark.parametrize(
+    "guard", [pack.ApprovalMiddleware, lambda name: pack.RateLimitMiddleware("1/day", calls=[name])]
+)
+def test_a_misspelt_rule_stops_the_call_under_langchains_create_agent(mode, guard, name):
+    pay, paid = payments()
+    agent = build(PAY, guard(name), tools=[pay], factory=langchain.agents.create_agent)
+    with pytest.raises(AgentConfigError, match=r"Did you mean 'pay'"):
+        Plain(mode, agent).send("付款")
+    assert paid == []
+
+
+@FACTORIES
+def test_a_misspelt_rule_keeps_a_call_from_the_page(factory):
+    stack = pack.ApprovalMiddleware("locaet"), pack.ClientToolMiddleware()
+    with pytest.raises(AgentConfigError, match=r"Did you mean 'locate'"):
+        Plain("invoke", build([tool_call("locate")], *stack, factory=factory)).send(
+            "哪？", [LOCATE]
+        )
+
+
+@FACTORIES
+def test_a_false_rule_says_that_a_similar_name_is_another_tool(factory):
+    pay, paid = payments()
+    stack = pack.ApprovalMiddleware({"pays": True, "pay": False}), pack.ClientToolMiddleware()
+    Plain("invoke", build(PAY, *stack, tools=[pay, get_weather], factory=factory)).send("付款")
+    assert paid == [5]
+
+
+@pytest.mark.parametrize("name", ["send_*", "pay,refund", "pay|refund", "pay，refund"])
+@pytest.mark.parametrize("guard", [pack.ApprovalMiddleware, pack.ToolCacheMiddleware])
+def test_a_pattern_is_refused(guard, name):
+    with pytest.raises(AgentConfigError, match=f"{guard.__name__} has a rule.*name each tool"):
+        guard(name)
+
+
+@FACTORIES
+@pytest.mark.parametrize("hook", ["wrap_tool_call", "wrap_model_call"])
+def test_the_form_of_a_hook_that_a_subclass_leaves_out_does_not_run_without_it(mode, factory, hook):
+    used, other = (f"a{hook}", hook) if mode.startswith("a") else (hook, f"a{hook}")
+    strict = type("Strict", (pack.ToolPolicyMiddleware,), {other: lambda *_: 1 / 0})
+    pay, paid = payments()
+    with pytest.raises(AgentConfigError, match=f"Strict overrides {other} but not {used}"):
+        Plain(mode, build(PAY, strict(lambda *_: True), tools=[pay], factory=factory)).send("付款")
+    assert paid == []
+
+
+def test_a_rule_that_raises_is_logged_with_its_traceback_and_no_value(caplog):
+    def has_the_role(*_):
+        raise KeyError("hunter2")
+
+    stack = pack.ToolPolicyMiddleware(has_the_role), pack.ApprovalMiddleware("pay")
+    Plain("invoke", build(PAY, *stack, tools=[payments()[0]])).send("付款")
+    assert "in has_the_role\nKeyError" in caplog.text
+    assert "hunter2" not in caplog.text
