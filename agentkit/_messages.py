@@ -8,7 +8,14 @@ from typing import Any, TypeAlias, cast
 from uuid import uuid4
 
 from langchain.agents.middleware import ModelResponse
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.messages import (
+    AIMessage,
+    AnyMessage,
+    BaseMessage,
+    HumanMessage,
+    ToolCall,
+    ToolMessage,
+)
 from langchain_core.messages.utils import convert_to_messages
 from langchain_core.tools.base import TOOL_MESSAGE_BLOCK_TYPES
 from langgraph.types import Command, Overwrite
@@ -21,6 +28,8 @@ ToolResult: TypeAlias = ToolMessage | Command[Any]
 Pairs: TypeAlias = list[tuple[ToolCall, ToolMessage | None]]
 
 
+_NO_RESULT = "No result was recorded for this call. Whether it ran is unknown."
+MALFORMED = "This call was malformed, and did not run."
 MEDIA_BLOCKS = ("image", "audio", "video", "file")
 # What a block may have beside its text or address. Any other key makes it a row of data.
 _BLOCK_KEYS = {"type", "text", "url", "file_id", "file", "image_url", "mime_type", "filename"}
@@ -72,6 +81,35 @@ def pair_calls(calls: list[ToolCall], results: list[ToolMessage]) -> Pairs:
                     results = [other for other in results if other is not result]
                     break
     return [(call, paired.get(index)) for index, call in enumerate(calls)]
+
+
+def with_results(history: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """Each reply, then one result for each of its calls, then whatever else followed it."""
+    starts = [position for position, m in enumerate(history) if isinstance(m, AIMessage)]
+    turns = [history[start:end] for start, end in pairwise([0, *starts, len(history)]) if end]
+    mended: list[list[AnyMessage]] = []
+    strays: list[ToolMessage] = []
+    for turn in reversed(turns):  # so that a result which came turns late finds its call
+        results = [m for m in turn if isinstance(m, ToolMessage)] + strays
+        others: list[AnyMessage] = [m for m in turn if not isinstance(m, ToolMessage)]
+        pairs = pair_calls(calls_of(turn[0]), results)
+        used = {id(result) for _, result in pairs}
+        strays = [result for result in results if id(result) not in used]
+        answers: list[AnyMessage] = [result for result in results if id(result) in used]
+        answers += [
+            error_message(call, MALFORMED if "error" in call else _NO_RESULT)
+            for call, result in pairs
+            if result is None
+        ]
+        mended.append([*others[:1], *answers, *others[1:]])
+    return [message for turn in reversed(mended) for message in turn]
+
+
+def calls_of(message: AnyMessage) -> list[ToolCall]:
+    if not isinstance(message, AIMessage):
+        return []
+    malformed: list[Any] = [call for call in message.invalid_tool_calls if call["id"]]
+    return [*message.tool_calls, *malformed]
 
 
 def with_call_ids(response: ModelResponse[Any]) -> ModelResponse[Any]:

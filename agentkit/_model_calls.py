@@ -9,7 +9,7 @@ from uuid import uuid4
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
-from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.types import Command
@@ -18,6 +18,7 @@ from agentkit import _marks as marks
 from agentkit._calls.call import current_run, note_new_replies
 from agentkit._calls.gate import require_both_forms
 from agentkit._errors import LimitExceededError
+from agentkit._messages import with_results
 from agentkit._steps import Steps, arun, blocking, pass_on, run
 from agentkit._upstream import is_inside_a_tool, note_from
 
@@ -42,6 +43,15 @@ def with_page_context(request: ModelRequest[Any]) -> ModelRequest[Any]:
     said = [n for n, message in enumerate(messages) if isinstance(message, HumanMessage)]
     messages.insert(said[-1] if said else 0, note)
     return request.override(messages=messages)
+
+
+def past_abandoned_pauses(request: ModelRequest[Any]) -> ModelRequest[Any]:
+    """A plain run's new message leaves a paused call with no result, which providers refuse."""
+    history = request.messages
+    asked = sum(len(message.tool_calls) for message in history if isinstance(message, AIMessage))
+    if asked <= sum(isinstance(message, ToolMessage) for message in history):
+        return request
+    return request.override(messages=with_results(history))
 
 
 def with_state(response: ModelResponse[Any], update: dict[str, Any]) -> ModelCallResult[Any]:

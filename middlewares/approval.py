@@ -24,7 +24,7 @@ from .._json_schema import object_of
 from .._ledger import Ledger, checked_ledger, sql
 from .._ledger.record import DECISION_KEY, CallRecord, Question, empty_seats, move_clock
 from .._messages import ToolResult, readable, with_call_ids
-from .._model_calls import ModelSteps, WrapsModelCalls
+from .._model_calls import ModelSteps, WrapsModelCalls, past_abandoned_pauses
 from .._options import is_plain_function, refuse_misspelt_rule, refuse_patterns
 from .._refusals import is_about_signatures
 from .._steps import Steps, blocking
@@ -164,6 +164,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         return upstream.marking(self)
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
+        request = past_abandoned_pauses(request)
         try:
             return with_call_ids((yield request))
         except Exception as error:

@@ -13,7 +13,7 @@ from langgraph.channels import UntrackedValue
 from .. import _marks as marks
 from .._calls.gate import WrapsToolCalls
 from .._errors import LimitExceededError
-from .._messages import ToolResult, users_messages
+from .._messages import ToolResult, readable, users_messages
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
 from .._options import Placement, Placements, is_count, require
 from .._steps import Steps
@@ -165,5 +165,5 @@ class _Meter(BaseCallbackHandler):
 
 def _estimate(messages: list[BaseMessage], tools: Any) -> int:
     kinds = ("tool_calls", "invalid_tool_calls")
-    said = [(m.type, m.text, *(getattr(m, kind, ()) for kind in kinds)) for m in messages]
+    said = [(m.type, readable(m).text, *(getattr(m, kind, ()) for kind in kinds)) for m in messages]
     return len(to_json([said, tools]).encode(errors="replace")) // _BYTES_PER_TOKEN

@@ -12,7 +12,7 @@ from langchain_core.messages.ai import AIMessageChunk
 
 from .. import _marks as marks
 from .. import _model_calls as model_calls
-from .._messages import error_message, media_in, pair_calls, readable, signed_status, with_call_ids
+from .._messages import calls_of, media_in, readable, signed_status, with_call_ids, with_results
 from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
 from .._options import Placement, Placements, is_count, require
 from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
@@ -56,7 +56,7 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
         self._max_retries = max_retries
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
-        history = _paired([_with_every_call(message) for message in request.messages])
+        history = with_results([_with_every_call(message) for message in request.messages])
         state: Any = request.state
         known = set(state.get("refused_message_ids") or ())
         untried = (each for each in _suspects(history) if each - known)
@@ -171,8 +171,6 @@ def _is_a_call_as_text(reply: AIMessage, tool_names: Collection[str]) -> bool:
 
 # One result for each call in the history, and a call for each result.
 
-_NO_RESULT = "No result was recorded for this call. Whether it ran is unknown."
-_MALFORMED = "This call was malformed, and did not run."
 # The keys of the id and of the arguments, in OpenAI's, Anthropic's and LangChain's blocks.
 _CALL_BLOCKS = {
     "function_call": ("call_id", "arguments"),
@@ -185,7 +183,7 @@ def _with_every_call(message: AnyMessage) -> AnyMessage:
     """Integrations also send a call that has no id or is only a block, so it needs a result."""
     if not isinstance(message, AIMessage):
         return message
-    known = {call["id"] for call in _calls_of(message)}
+    known = {call["id"] for call in calls_of(message)}
     blocks = message.content if isinstance(message.content, list) else []
     more = [call for call in map(_call_in, blocks) if call and call["id"] not in known]
     if more or None in known:
@@ -204,35 +202,6 @@ def _call_in(block: Any) -> ToolCall | None:
     args = json_or(args) if isinstance(args, str) else args
     args = args if isinstance(args, dict) else {}
     return ToolCall(name=block["name"], args=args, id=call_id, type="tool_call")
-
-
-def _paired(history: Sequence[AnyMessage]) -> list[AnyMessage]:
-    """Each reply, then one result for each of its calls, then whatever else followed it."""
-    starts = [position for position, m in enumerate(history) if isinstance(m, AIMessage)]
-    turns = [history[start:end] for start, end in pairwise([0, *starts, len(history)]) if end]
-    mended: list[list[AnyMessage]] = []
-    strays: list[ToolMessage] = []
-    for turn in reversed(turns):  # so that a result which came turns late finds its call
-        results = [m for m in turn if isinstance(m, ToolMessage)] + strays
-        others: list[AnyMessage] = [m for m in turn if not isinstance(m, ToolMessage)]
-        pairs = pair_calls(_calls_of(turn[0]), results)
-        used = {id(result) for _, result in pairs}
-        strays = [result for result in results if id(result) not in used]
-        answers: list[AnyMessage] = [result for result in results if id(result) in used]
-        answers += [
-            error_message(call, _MALFORMED if "error" in call else _NO_RESULT)
-            for call, result in pairs
-            if result is None
-        ]
-        mended.append([*others[:1], *answers, *others[1:]])
-    return [message for turn in reversed(mended) for message in turn]
-
-
-def _calls_of(message: AnyMessage) -> list[ToolCall]:
-    if not isinstance(message, AIMessage):
-        return []
-    malformed: list[Any] = [call for call in message.invalid_tool_calls if call["id"]]
-    return [*message.tool_calls, *malformed]
 
 
 # What a provider refuses in the history. A turn that fails stores nothing about why. So the next

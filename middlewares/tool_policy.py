@@ -102,5 +102,8 @@ def _verdict(rule: Callable[..., object], name: str, *rest: Any) -> bool | Excep
             raise TypeError("A policy's rule must not be async.")
         return bool(verdict)
     except Exception as error:
-        logger.warning("A tool policy rule raised for %r; denied.\n%s", name, traceback_of(error))
+        fix = " This run has no context: pass context= to every run." if rest[-1] is None else ""
+        logger.warning(
+            "A tool policy rule raised for %r; denied.%s\n%s", name, fix, traceback_of(error)
+        )
         return error

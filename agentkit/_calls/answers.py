@@ -8,7 +8,7 @@ from agentkit._errors import AgentConfigError, InvalidAnswerError
 from agentkit._json_schema import mismatches
 from agentkit._ledger.record import DECISION_KEY, Question
 from agentkit._ledger.store import ThreadStore
-from agentkit._text import checked_json
+from agentkit._text import checked_json, to_json
 from agentkit._upstream import arguments_schema_in
 
 
@@ -79,13 +79,15 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
     match answer:
         case {"decisions": [only]}:  # as LangChain's tutorial writes it
             answer = only
+        case {"decisions": list(many)}:
+            raise ValueError(f"it takes one decision, not {len(many)}")
     if not isinstance(answer, dict) or answer.get("type") not in allowed:
         example = json.dumps({"type": allowed[0]})
         raise ValueError(f"the allowed decisions are {', '.join(allowed)}, as in {example}")
     if not isinstance(answer.get("by"), str | None):
         raise ValueError("`by` must be text")
     if not isinstance(answer.get("message", None if answer["type"] == "respond" else ""), str):
-        raise ValueError("the message must be text")
+        raise ValueError('the message must be text, as in {"type": "respond", "message": "…"}')
     can_remember = question.asked.get("remember") and answer["type"] == "approve"
     if answer.get("remember") and not can_remember:
         raise ValueError("only an approval can be remembered, under a rule with `remember`")
@@ -97,7 +99,10 @@ def _read_decision(question: Question, answer: Any) -> dict[str, Any]:
         ):
             pass
         case {"type": "edit"}:
-            raise ValueError("an edit takes a dict of arguments for the same tool")
+            edit = {"type": "edit", "edited_action": {"name": question.asked["name"], "args": {}}}
+            raise ValueError(
+                f"an edit takes a dict of arguments for the same tool: {to_json(edit)}"
+            )
     return dict(json.loads(text))
 
 

@@ -16,7 +16,14 @@ from ..._calls.gate import Gate, WrapsToolCalls
 from ..._errors import AgentConfigError, HookMistakeError, logger
 from ..._json_schema import IN_PAGE, mismatches
 from ..._messages import ToolResult, error_message, with_call_ids
-from ..._model_calls import ModelSteps, WrapsModelCalls, permitted, tool_name, with_state
+from ..._model_calls import (
+    ModelSteps,
+    WrapsModelCalls,
+    past_abandoned_pauses,
+    permitted,
+    tool_name,
+    with_state,
+)
 from ..._refusals import is_about_signatures, is_refused_request
 from ..._steps import Steps, arun, blocking, pass_on, run
 from ..._upstream import Graph, backend_tools
@@ -87,7 +94,7 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         declared, conversation = request.state.get("client_tools"), current_run()
         replacement = conversation.client_tools if conversation else None
-        update = {}
+        request, update = past_abandoned_pauses(request), {}
         if declared is not None and replacement not in (None, declared):
             declared = update["client_tools"] = replacement
         offered = yield from permitted(_offered(declared, request) if declared is not None else [])
