@@ -224,3 +224,10 @@ def test_the_audit_and_the_budget_count_the_usage_that_qwen_reports(lesson):
     )
     state = it.run(QUESTION)
     assert entries(state, "model")[0]["usage"]["total_tokens"] == state["run_tokens"] == 1000
+
+
+@pytest.mark.parametrize("slip", [{"messages": "yes"}, {"messages": [], "decisions": [APPROVE]}])
+def test_a_message_sent_in_place_of_the_answer_runs_nothing_and_spoils_nothing(lesson, slip):
+    it = lesson(pack.ApprovalMiddleware("pay"), replies=[PAY, "还没付。"])
+    it.run(QUESTION)
+    assert (it.run(slip)["messages"][-1].text, it.paid) == ("还没付。", [])

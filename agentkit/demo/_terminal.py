@@ -9,6 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import Conversation, InvalidAnswerError
+from agentkit._messages import readable
 from agentkit._text import describe, printable
 from agentkit.demo._assistant import build_assistant
 from agentkit.demo._script import terminal_reply
@@ -84,7 +85,7 @@ def _show(stream: Iterable[BaseMessage | Turn]) -> Turn:
         speaking = False
         if isinstance(item, Turn):
             return item
-        print(printable(f"  {item.name} -> {' '.join(item.text.split())}"))
+        print(printable(f"  {item.name} -> {' '.join(readable(item).text.split())}"))
     raise RuntimeError("The stream ended without a turn.")
 
 

@@ -1,5 +1,6 @@
 """A review stays true through updates, limits, repeated requests, restores and cut-off erasures."""
 
+import re
 import sqlite3
 import sys
 import threading
@@ -275,7 +276,8 @@ def measured(monkeypatch):
         sys.setprofile(None)
         threading.setprofile(None)
         sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", note_statement)
-        files.discard("<string>")
+        # The test's own model and tool call these.
+        files -= {file for file in files if re.search("<string>|testing|current_call", file)}
 
 
 @pytest.mark.parametrize("setting", [("sqlite", "invoke"), ("postgres", "invoke")])
@@ -284,9 +286,9 @@ def test_a_decision_and_a_pause_take_few_statements_and_files(shop, monkeypatch,
     with measured(monkeypatch) as (statements, files):
         assert shop.inbox.decide(answer).outcome == "ok"
     assert len(statements) <= 12
-    assert len({file for file in files if "testing" not in file}) <= 25
+    assert len(files) <= 25
 
     shop.deploy(reviewers=None)
     with measured(monkeypatch) as (statements, files):
         shop.chat.resume(shop.chat.send("退 80").pending[0].approve())
-    assert len({file for file in files if "testing" not in file}) <= 25
+    assert len(files) <= 25
