@@ -1,16 +1,15 @@
 """Keep personal data from the model, and from no one else."""
 
-import dataclasses
 import hmac
 import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from copy import copy
 from functools import cached_property, partial
 from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
 
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse, PIIMatch
+from langchain.agents.structured_output import StructuredOutputValidationError
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
 from pydantic import BaseModel
 
@@ -24,6 +23,7 @@ from ..._steps import Steps, blocking
 from ..._text import json_or, plain, shorten, to_json
 from ..._upstream import PRIVATE, is_dynamic_prompt, latest
 from ._detection import Span, detect_pii
+from ._structured import validated
 
 __all__ = ["PIIRedactionMiddleware", "detect_pii"]
 
@@ -99,7 +99,7 @@ class PIIRedactionMiddleware(WrapsModelCalls):
             placeholders = _Placeholders(salt, self._detector)
             redacted = yield blocking(_redacted, asking, placeholders)
             with upstream.streaming_through(partial(_restored_stream, placeholders, {})):
-                response = with_call_ids(_restored((yield redacted), placeholders))
+                response = with_call_ids((yield from _restored_reply(redacted, placeholders)))
             reply = next((m for m in response.result if isinstance(m, AIMessage)), AIMessage(""))
             unknown = partial(placeholders.unknown_in, request=request)
             calls = reply.tool_calls
@@ -149,7 +149,11 @@ def _with_thoughts_as_written(message: M, restored: Mapping[str, str]) -> M:
     return message.model_copy(update={"content": _rewrite_content(message, undo, thoughts=True)})
 
 
-def _restored(response: ModelResponse[Any], placeholders: "_Placeholders") -> ModelResponse[Any]:
+def _restored_reply(request: ModelRequest[Any], placeholders: "_Placeholders") -> Steps[Any]:
+    try:
+        response, failure = (yield request), None
+    except StructuredOutputValidationError as error:
+        response, failure = ModelResponse[Any]([error.ai_message]), error
     messages = []
     for original in response.result:
         used: dict[str, str] = {}
@@ -160,7 +164,12 @@ def _restored(response: ModelResponse[Any], placeholders: "_Placeholders") -> Mo
                 message.response_metadata[_INTACT_KEY] = True
         messages.append(message)
     structured = _rewrite_data(response.structured_response, partial(placeholders.restore, used={}))
-    return ModelResponse(messages, structured)
+    response = ModelResponse(messages, structured)
+    if request.response_format and messages and _RESTORED_KEY in messages[0].response_metadata:
+        response = validated(response, request.response_format, failure)
+    if failure and response.structured_response is None:
+        raise failure
+    return response
 
 
 def _restored_stream(
@@ -385,8 +394,4 @@ def _rewrite_data(value: Any, rewrite: Rewrite) -> Any:
         return {_rewrite_data(k, rewrite): _rewrite_data(v, rewrite) for k, v in value.items()}
     if isinstance(value, BaseModel):
         return value.model_copy(update={k: _rewrite_data(v, rewrite) for k, v in value})
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = copy(value)
-        for name in (field.name for field in dataclasses.fields(value)):
-            object.__setattr__(value, name, _rewrite_data(getattr(value, name), rewrite))
     return value

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+from dataclasses import make_dataclass
 from itertools import zip_longest
 from typing import Any
 from uuid import uuid4
@@ -8,12 +9,17 @@ from uuid import uuid4
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
-from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
+from langchain.agents.structured_output import (
+    ProviderStrategy,
+    StructuredOutputValidationError,
+    ToolStrategy,
+)
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage, RemoveMessage
 from langchain_core.outputs import ChatGenerationChunk
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, field_validator
+from typing_extensions import TypedDict
 
 from agentkit import Conversation
 from agentkit.middlewares import (
@@ -259,6 +265,68 @@ def test_a_structured_response_holds_no_miscopied_placeholder(strategy):
     agent = build(script, PIIRedactionMiddleware(), response_format=strategy(Contact))
     state = agent.invoke({"messages": PHONE}, on_thread())
     assert state["structured_response"] == Contact(phone=PHONE)
+
+
+class Card(BaseModel):
+    phone: str = Field(pattern=r"^\d{11}$")
+    number: int
+    tail: str
+
+    @field_validator("tail")
+    @classmethod
+    def last_four(cls, value):
+        return value[-4:]
+
+
+def card(is_a_call, **changes):
+    def reply(prompt):
+        fields = dict.fromkeys(Card.model_fields, prompt[0].text) | changes
+        return tool_call("Card", **fields) if is_a_call else json.dumps(fields)
+
+    return reply
+
+
+@pytest.mark.parametrize("changes", [{}, {"phone": PHONE, "number": PHONE}])
+@pytest.mark.parametrize(
+    "wanted", [Card, ToolStrategy(Card, handle_errors=False), ProviderStrategy(Card)]
+)
+def test_a_structured_response_is_validated_with_its_values(talk, wanted, changes):
+    script = [card(not isinstance(wanted, ProviderStrategy), **changes)]
+    turn = talk(build(script, PIIRedactionMiddleware(), response_format=wanted)).send(PHONE)
+    assert dict(turn.state["structured_response"]) == {
+        "phone": PHONE,
+        "number": int(PHONE),
+        "tail": "5678",
+    }
+
+
+@pytest.mark.parametrize("strategy", [ToolStrategy, ProviderStrategy])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        make_dataclass("Card", [("phone", str)]),
+        TypedDict("Card", {"phone": str}),
+        {"title": "Card", "type": "object"},
+    ],
+)
+def test_every_kind_of_schema_gets_the_values(strategy, schema):
+    script = [card(strategy is ToolStrategy)]
+    agent = build(script, PIIRedactionMiddleware(), response_format=strategy(schema))
+    answer = agent.invoke({"messages": PHONE}, on_thread())["structured_response"]
+    assert getattr(answer, "__dict__", answer)["phone"] == PHONE
+
+
+def test_a_structured_response_is_refused_only_for_its_real_faults():
+    model = ScriptedModel([card(True, number="many"), card(True)])
+    agent = build(model, PIIRedactionMiddleware(), response_format=Card)
+    assert agent.invoke({"messages": PHONE}, on_thread())["structured_response"].phone == PHONE
+    complaint = model.prompts[1][-1].text
+    assert ("number" in complaint, "phone" in complaint) == (True, False)
+
+    script, wanted = [card(False, phone="x")], ProviderStrategy(Card)
+    agent = build(script, PIIRedactionMiddleware(), response_format=wanted)
+    with pytest.raises(StructuredOutputValidationError, match="phone"):
+        agent.invoke({"messages": PHONE}, on_thread())
 
 
 def test_what_only_resembles_a_placeholder_or_was_given_reaches_the_tool():
