@@ -90,7 +90,7 @@ def _filled(case: _Case) -> Any:
     with suppress(Exception):
         deque(_Filling(case.schema).errors(case.schema, value := deepcopy(case.value)), maxlen=0)
         return value
-    return case.value if case.schema.get(IN_PAGE) else None
+    return None
 
 
 def _by_field(error: Any) -> FieldError:

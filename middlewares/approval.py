@@ -208,7 +208,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         except InvalidArguments as error:
             return call.close("error", f"Error: Invalid arguments for {name}: {error}")
         judged = _with_args(request, arguments.for_rules())
-        if not _applies(rule, judged):
+        if not (arguments.lacks_defaults or _applies(rule, judged)):
             return None
         question = self._question(rule, request, arguments)
         if not earlier and _take_older_answer(call, question):

@@ -14,7 +14,7 @@ from langchain_core.utils.pydantic import get_fields, model_json_schema
 from pydantic import BaseModel, TypeAdapter, create_model
 
 from agentkit._errors import FieldError, field_error, pydantic_field_errors
-from agentkit._json_schema import field_mismatches, with_defaults
+from agentkit._json_schema import IN_PAGE, field_mismatches, with_defaults
 from agentkit._steps import Steps, blocking
 from agentkit._text import explain, plain
 from agentkit._upstream import (
@@ -43,6 +43,8 @@ class Arguments:
     """As the model or an editor wrote them."""
     values: dict[str, Any]
     """As the tool gets them, with its types, validators and defaults applied."""
+    lacks_defaults: bool = False
+    """Filling them in was given up, so no rule can tell what the tool will do."""
 
     @cached_property
     def shown(self) -> dict[str, Any]:
@@ -89,9 +91,9 @@ class Parameters:
         given = self.visible(args)
         if self._model is None:
             values = with_defaults(self._json_schema, given) if self._json_schema else given
-            if values is None and strict:
+            if values is None and strict and not (self._json_schema or {}).get(IN_PAGE):
                 raise InvalidArguments("the defaults in the tool's schema could not be applied")
-            return Arguments(given, self.visible(values or given))
+            return Arguments(given, self.visible(values or given), values is None)
         fields = get_fields(self._model)
         data = given | {k: v for k, v in self.injected.items() if k in fields}
         try:
@@ -123,8 +125,8 @@ class Parameters:
 
     def restore(self, given: dict[str, Any], shown: dict[str, Any]) -> Arguments:
         """The values that were shown, though a validator or a default gives others by now."""
-        values = self.check(given).values
-        arguments = Arguments(given, self._set_to(values, shown))
+        values = (checked := self.check(given)).values
+        arguments = Arguments(given, self._set_to(values, shown), checked.lacks_defaults)
         for name in sorted(arguments.shown.keys() | shown.keys()):
             if name not in shown:
                 raise InvalidArguments(f"it now also takes {name!r}, which the reviewer never saw")
@@ -140,7 +142,7 @@ class Parameters:
         given, edit = self._by_name(given, before), self._by_name(edit, before)
         kept = {name for name in edit.keys() & shown.keys() if edit[name] == shown[name]}
         written = _rewritten(given, shown, edit, before)
-        read = self.check(written).values
+        read = (checked := self.check(written)).values
         for wanted, model in _models_in(edit, read):  # a `default_factory` has given others
             unset = {k: v for k, v in wanted.items() if k not in model.model_fields_set}
             vars(model).update(_fields_set_to(vars(model), unset, type(model).model_fields))
@@ -151,7 +153,7 @@ class Parameters:
             elif self._reads_back(read, name):  # a bound or a correction, which must not be skipped
                 why = "the tool would change this value"
                 raise InvalidArguments(f"{name}: {why}", [field_error([name], why)])
-        return Arguments(written, values)
+        return Arguments(written, values, checked.lacks_defaults)
 
     def bind(self, arguments: Arguments) -> tuple[BaseTool, dict[str, Any]]:
         """The tool and the input to invoke it with, so that it gets exactly these values."""

@@ -58,6 +58,8 @@ class Execution:
                 return call.refuse("denied", NOT_AS_REVIEWED)
         # A call that the browser has been given has run, whatever a rule says today.
         for check in () if call.in_browser and call.started_earlier else call.checks:
+            if self.arguments.lacks_defaults:
+                return call.refuse("denied", "This call was denied: its defaults cannot be judged.")
             if refusal := (yield blocking(check, self._name, self.arguments.for_rules())):
                 return refusal  # type: ignore[no-any-return]
         if call.cached and (hit := call.cached(self.arguments)):

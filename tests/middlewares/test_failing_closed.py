@@ -2,11 +2,12 @@
 
 import langchain.agents
 import pytest
+from langchain_core.tools import StructuredTool
 
 import agentkit.middlewares as pack
 from agentkit import AgentConfigError, create_agent
 from agentkit.testing import tool_call
-from tests.support import LOCATE, Plain, build, get_weather, payments
+from tests.support import LOCATE, Plain, build, entries, get_weather, payments
 
 PAY = [tool_call("pay", amount=5), "好。"]
 FACTORIES = pytest.mark.parametrize("factory", [create_agent, langchain.agents.create_agent])
@@ -20,6 +21,35 @@ def test_a_condition_that_gives_no_answer_asks(talk, verdict, asks):
     approval = pack.ApprovalMiddleware({"pay": {"when": lambda request: verdict}})
     turn = talk(build(PAY, approval, tools=[pay])).send("付款")
     assert (bool(turn.pending), bool(paid)) == (asks, not asks)
+
+
+# The first default holds itself, so filling in never ends.
+ENDLESS = {
+    "type": "object",
+    "properties": {"next": {"$ref": "#", "default": {}}, "forever": {"default": True}},
+}
+
+
+@pytest.mark.parametrize("in_page", [False, True])
+def test_a_policy_denies_a_call_whose_defaults_cannot_be_filled_in(talk, in_page):
+    ran = []
+    erase = StructuredTool(name="erase", args_schema=ENDLESS, func=lambda **args: ran.append(args))
+    policy = pack.ToolPolicyMiddleware(
+        lambda *_: True, allow_args=lambda name, args, _: not args.get("forever")
+    )
+    stack = pack.AuditMiddleware(), policy, pack.ClientToolMiddleware()
+    agent = build([tool_call("erase"), "好。"], *stack, tools=[] if in_page else [erase])
+    declared = [{"name": "erase", "parameters": ENDLESS}] if in_page else []
+    turn = talk(agent).send("删除", client_tools=declared)
+    assert (ran, turn.pending, entries(turn.state)[0]["status"]) == ([], [], "denied")
+
+
+def test_a_condition_asks_about_a_pages_call_whose_defaults_cannot_be_filled_in(talk):
+    rule = {"when": lambda request: request.tool_call["args"].get("forever", False)}
+    stack = pack.ApprovalMiddleware({"erase": rule}), pack.ClientToolMiddleware()
+    chat = talk(build([tool_call("erase"), "好。"], *stack))
+    (call,) = chat.send("删除", client_tools=[{"name": "erase", "parameters": ENDLESS}]).pending
+    assert (call.kind, chat.resume(call.approve()).pending[0].kind) == ("approval", "client_tool")
 
 
 @pytest.mark.parametrize("name", ["pya", "Pay", "pays", "pay refund"])
