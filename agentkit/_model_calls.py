@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from typing import Any, TypeAlias
 from uuid import uuid4
 
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.types import Command
@@ -17,6 +18,7 @@ from langgraph.types import Command
 from agentkit import _marks as marks
 from agentkit._calls.call import current_run, note_new_replies
 from agentkit._calls.gate import require_both_forms
+from agentkit._calls.handoffs import hand_off_if_due
 from agentkit._errors import LimitExceededError
 from agentkit._messages import with_results
 from agentkit._steps import Steps, arun, blocking, pass_on, run
@@ -54,6 +56,11 @@ def past_abandoned_pauses(request: ModelRequest[Any]) -> ModelRequest[Any]:
     return request.override(messages=with_results(history))
 
 
+def _since_the_reply(state: Any) -> Iterator[BaseMessage]:
+    messages = reversed(state.get("messages", ()))
+    return takewhile(lambda message: not isinstance(message, AIMessage), messages)
+
+
 def with_state(response: ModelResponse[Any], update: dict[str, Any]) -> ModelCallResult[Any]:
     """A model's response plus a state update, which may be empty."""
     return built_ins.ExtendedModelResponse(response, Command(update=update) if update else None)
@@ -76,6 +83,8 @@ class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
         return await arun(self._model_turn(request), handler)
 
     def _model_turn(self, request: ModelRequest[Any]) -> ModelSteps:
+        if any(marks.HANDOFF in each.response_metadata for each in _since_the_reply(request.state)):
+            hand_off_if_due(request.state)
         return note_new_replies((yield from self._around_model(with_page_context(request))))
 
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache, partial
 from inspect import signature
-from types import new_class
+from traceback import walk_stack
+from types import SimpleNamespace, new_class
 from typing import Annotated, Any, NoReturn, NotRequired, Self, TypeAlias, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
@@ -26,6 +27,7 @@ from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import ToolException, get_all_basemodel_annotations
+from langchain_core.tracers.context import register_configure_hook
 from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base.id import UUID
@@ -354,22 +356,30 @@ def is_resuming() -> bool:
     return bool(get_config()["configurable"].get("__pregel_resuming"))
 
 
-def write_state(key: str, value: Any) -> None:
-    """Add to the running task's update, and leave the shape of its result alone."""
-    get_config()["configurable"]["__pregel_send"]([(key, value)])
-
-
 def top_checkpoint_id() -> str | None:
     """`None` in a callback that runs before its task."""
     return ensure_config()["configurable"].get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
+
+
+def running_task() -> tuple[ExecutionInfo, BaseCallbackManager] | None:
+    """With the callback manager that what starts now will inherit from."""
+    config: Any = var_child_runnable_config.get() or {}
+    task = getattr(config.get("configurable", {}).get("__pregel_runtime"), "execution_info", None)
+    manager = config.get("callbacks")
+    return (task, manager) if task and isinstance(manager, BaseCallbackManager) else None
+
+
+def running_node() -> str:
+    return str(get_config()["metadata"]["langgraph_node"])
 
 
 def running_saver() -> Any:
     return get_config()["configurable"].get(CONFIG_KEY_CHECKPOINTER)
 
 
-def running_agent_name() -> str:
-    return str(get_config().get("metadata", {}).get("lc_agent_name", "LangGraph"))
+def running_agent_name() -> str | None:
+    """An agent with no name has that of the one around it."""
+    return ensure_config()["metadata"].get("lc_agent_name")
 
 
 def running_channels() -> Mapping[str, Any]:
@@ -547,6 +557,28 @@ def streaming_through(change: Callable[[BaseMessage], Iterable[BaseMessage]]) ->
         manager.handlers, manager.inheritable_handlers = before
 
 
+def handed_down(manager: BaseCallbackManager, kind: type[T]) -> T | None:
+    """The handler of that kind which the innermost of the runs around has added."""
+    return next((h for h in reversed(manager.inheritable_handlers) if isinstance(h, kind)), None)
+
+
+def add_to_every_run(find: Callable[[], BaseCallbackHandler | None]) -> None:
+    """LangChain only calls `get` on the variable, as each model or tool starts."""
+    register_configure_hook(typing.cast("Any", SimpleNamespace(get=find)), inheritable=True)
+
+
+def prompt_being_sent(shown: list[BaseMessage]) -> list[BaseMessage] | None:
+    """In `on_chat_model_start`, which is shown a copy: the list that the model will be given."""
+    for frame, _ in walk_stack(None):
+        if re.fullmatch(r"BaseChatModel\.a?(generate|stream)", frame.f_code.co_qualname):
+            names = frame.f_locals
+            if "input_messages" in names:  # it has been read already
+                return None
+            batch = zip(names.get("messages_to_trace", ()), names["messages"], strict=False)
+            return next((sent for copy, sent in batch if copy is shown), names["messages"])  # type: ignore[no-any-return]
+    return None
+
+
 # Texts and marks of LangChain's that are the only sign of what happened.
 
 
@@ -607,11 +639,6 @@ def reports_a_call_limit(reply: BaseMessage) -> bool:
 def is_a_summary(message: BaseMessage) -> bool:
     """`SummarizationMiddleware` puts one in the place of the messages that it removes."""
     return source_of(message) == "summarization"
-
-
-def is_dynamic_prompt(middleware: AgentMiddleware[Any, Any, Any]) -> bool:
-    """The decorator makes a new class each time, so only its hook tells where it came from."""
-    return getattr(middleware.awrap_model_call, "__qualname__", "").startswith("dynamic_prompt.")
 
 
 def decisions_in(schema: Any) -> tuple[str, ...]:

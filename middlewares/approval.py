@@ -1,6 +1,6 @@
 """Human approval of tool calls."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
@@ -151,6 +151,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         ```
     """
 
+    _governs_sub_agents = True
+
     def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
 
         given, self._ledger = _read_rules(tool_names), checked_ledger(ledger)
@@ -162,6 +164,9 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
         return upstream.marking(self)
+
+    def _named_tools(self) -> Collection[str]:
+        return self._rules.keys()
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         request = past_abandoned_pauses(request)
@@ -225,13 +230,17 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             return None
         if question.is_overdue:
             return call.close("expired", EXPIRED)
+        is_inherited = self._around_tool in Gate.of(request).inherited
+        if is_inherited:
+            _require_a_sound_question(call, question, request, arguments)
         question.asked["ledger"] = yield blocking(lambda: call.store and call.store.ledger_id())
         if seats:
-            run = _require_an_inbox(call, request, detach=rule.get("detach", False))
+            detach = rule.get("detach", False) and not is_inherited  # a sub-agent waits instead
+            run = _require_an_inbox(call, request, detach=detach)
             is_listed = any(tool.name == name for tool in request.runtime.tools)
             question.asked |= {"attempt_key": call.record.key, "is_listed": is_listed}
             question.address_to_staff(seats, votes)
-            if rule.get("detach"):
+            if detach:
                 return call.sent_for_review((yield blocking(_detach, question, call, run)))
         yield from call.ask(question)
         return None
@@ -245,6 +254,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             description = description(shown, request.state, get_runtime())
         call, period = Gate.of(request).call, rule.get("expires_after")
         allowed = [each for each in DECISIONS if each in rule.get("allowed_decisions", DECISIONS)]
+        if call.is_fixed and "edit" in allowed:
+            allowed.remove("edit")
         asked = {
             "type": "tool_approval",
             "tool_call_id": request.tool_call["id"],
@@ -260,6 +271,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             "expires_at": period
             and (upstream.scheduled_at(call.task) + move_clock() + period).isoformat(),
             **({"remember": True} if rule.get("remember") else {}),
+            **({"is_governed": True} if call.is_governed else {}),
         }
         return call.question("approval", asked, schema=_answer_schema(asked, parameters))
 
@@ -346,6 +358,33 @@ def _seats_for(rule: ApprovalRule, request: ToolCallRequest) -> list[str]:
 def _staffs_votes(decision: Question | None, args: Any) -> list[dict[str, Any]]:
     """The approvals that staff have given to exactly these arguments."""
     return decision.approvals if decision and decision.seats and decision.args == args else []
+
+
+def _require_a_sound_question(
+    call: Call, question: Question, request: Any, read: Arguments
+) -> None:
+    """For a sub-agent's call, under the rule of an agent further out."""
+    sent, has_its_own = (
+        request.tool_call["args"],
+        question.asker in upstream.layers_in(call.channels),
+    )
+    if not (call.can_pause or has_its_own):
+        fix = (
+            "nothing can pause where it was made. Make it from a sub-agent that create_agent "
+            "built, with no thread_id or checkpointer=False of its own"
+        )
+    elif call.is_fixed and not (
+        "approve" in question.allowed_decisions
+        and _parameters_of(request).arrive_unaided(sent, read)
+    ):
+        fix = (
+            "its sub-agent cannot be given the values that are shown. Add AuditMiddleware() to that"
+        )
+    else:
+        return
+    raise HookMistakeError(
+        f"The call to {call.proposed['name']!r} needs approval, and did not run: {fix}."
+    )
 
 
 def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> Run:

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial, reduce, wraps
 from itertools import chain
@@ -42,7 +42,7 @@ from .._messages import (
 )
 from .._model_calls import ModelSteps, WrapsModelCalls, refusal_in, watching, with_state
 from .._options import Placement, Placements, is_count, is_plain_function, read_names, require
-from .._steps import Steps, Wait, arun, either, run
+from .._steps import Steps, Wait, arun, blocking, either, run
 from .._table import Table
 from .._text import describe, plain, shorten, to_json
 from .._upstream import OUTPUT_ONLY, PRIVATE, add_hooks, is_a_decision, marking
@@ -72,6 +72,7 @@ def _thread_id() -> str | None:
 class Stopwatch:
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     thread_id: str | None = field(default_factory=_thread_id)
+    agent: str | None = field(default_factory=upstream.running_agent_name)
     _counter: float = field(default_factory=time.perf_counter)
 
     def entry(self, entry_id: str, kind: str, status: str, **details: Any) -> Entry:
@@ -79,6 +80,7 @@ class Stopwatch:
             "id": entry_id,
             "time": self.started.isoformat(timespec="milliseconds"),
             "thread_id": self.thread_id,
+            "agent": self.agent,
             "kind": kind,
             "status": status,
             "duration_ms": round((time.perf_counter() - self._counter) * 1000, 1),
@@ -163,9 +165,8 @@ def tool_details(call: ToolCall, outcome: dict[str, Any], ending: Any, mask: Mas
     }
 
 
-def reported_usage(response: LLMResult) -> dict[str, Any] | None:
+def reported_usage(reply: Any) -> dict[str, Any] | None:
     """In the form of `usage_metadata`. Older integrations report only their provider's own."""
-    reply: Any = getattr(response.generations[0][0], "message", None)
     if usage := getattr(reply, "usage_metadata", None):
         return dict(usage)
     if not (own := reply and reply.response_metadata.get("token_usage")):
@@ -204,7 +205,8 @@ class ModelCalls(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         if running := self._running.pop(run_id, None):
-            self._note(*running, "ok", usage=plain(reported_usage(response)))
+            reply = getattr(response.generations[0][0], "message", None)
+            self._note(*running, "ok", usage=plain(reported_usage(reply)))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         if running := self._running.pop(run_id, None):
@@ -392,6 +394,8 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         call, call_id = gate.call, request.tool_call["id"]
         batched = yield from _batched_decision(call, request.state)
         entry = partial(self._entry, call, Stopwatch(), batched=batched)
+        inner: dict[str, Entry] = {}
+        gate.govern(partial(self._around_inner_tool, call, inner), request)
 
         try:
             result = yield from gate.through(request)
@@ -404,15 +408,44 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if self._track and _open_call_ids(request.state["messages"])[:1] == [call_id]:
             update = self._changes(request.state, call.task.checkpoint_id)
         update["audit"].append(entry(message_in(result, call.proposed["id"])))
+        if call.store and call.may_have_run_before:
+            inner = (yield blocking(call.store.notes, call.origin.key)) | inner
+        inside = sorted(inner.values(), key=lambda each: each["time"])
+        sent = {each["id"]: each for each in (yield from self._resend(inside))}
         yield from self._record(update, request.state)
+        update["audit"][:0] = [sent.get(each["id"], each) for each in inside]
         if isinstance(result, Command) and result.graph == Command.PARENT:
             # A hand-off leaves this agent's state behind, so the trail goes with it.
             update = {"audit": [*request.state.get("audit", ()), *update["audit"]]}
         return with_update(result, update)
 
+    def _around_inner_tool(self, outer: Call, inner: dict[str, Entry], request: Any) -> Steps[Any]:
+        """A sub-agent's call. The ledger keeps its entry, as a pause discards the outer call's."""
+        gate = Gate.of(request)
+        call, stopwatch = gate.call, Stopwatch()
+
+        def note(ending: Any, *, so_far: str = "") -> Steps[None]:
+            entry = inner[call.origin.key] = self._entry(call, stopwatch, ending)
+            if so_far:  # it stands if the outer call ends before this one does
+                entry |= {"status": so_far, _UNSENT: True}
+            else:
+                yield from self._publish([entry], is_stored=True)
+            if outer.store:
+                yield blocking(outer.store.keep_note, outer.origin.key, entry["id"], entry)
+
+        if call.has_history:
+            yield from note(None, so_far="unknown")
+        try:
+            result = yield from gate.through(request)
+        except Exception as error:
+            yield from note(None, so_far="cancelled") if _is_pause(error) else note(error)
+            raise
+        yield from note(message_in(result, call.proposed["id"]))
+        return result
+
     def _entry(self, call: Call, stopwatch: Stopwatch, ending: Any, batched: str = "") -> Entry:
         details = tool_details(call.proposed, _after(batched, call.outcome()), ending, self._mask)
-        return stopwatch.entry(call.origin.key, "tool", **details)
+        return replace(stopwatch, agent=call.agent).entry(call.origin.key, "tool", **details)
 
     def _after_agent(self, own_hook: Wait, state: Any, runtime: Runtime[Any]) -> Steps[Any]:
         own = yield own_hook

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -69,7 +69,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         if key is not None:
             options.require_function(key, "RateLimitMiddleware's key", "context")
         self._tool_names = read_tool_names(calls, option) if is_list else frozenset()
-        self._counts_model = calls == "model"
+        self._counts_model, self._governs_sub_agents = calls == "model", calls != "model"
         self._key, self._max_wait = key, seconds(max_wait, "RateLimitMiddleware's max_wait")
         try:
             (self._limit,) = limits.parse_many(limit)
@@ -93,6 +93,9 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
     def placement(self) -> Placements:
         """After the audit; for a limit on the model, that is required."""
         return (REFUSES_MODEL_CALLS if self._counts_model else _ON_TOOLS,)
+
+    def _named_tools(self) -> Collection[str]:
+        return self._tool_names
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         if self._counts_model:

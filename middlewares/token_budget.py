@@ -1,33 +1,75 @@
 """A limit on the tokens that a run and a thread may use, and on a run's model calls."""
 
-from typing import Annotated, Any, Literal, NotRequired
-from uuid import UUID
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice, pairwise
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import AgentState, ModelRequest, ToolCallRequest
-from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
-from langchain_core.outputs import LLMResult
+from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.channels import UntrackedValue
+from langgraph.types import Command
 
 from .. import _marks as marks
-from .._calls.gate import WrapsToolCalls
+from .. import _upstream as upstream
+from .._calls.gate import Gate, WrapsToolCalls, store_of_task
+from .._calls.inner_models import ModelCall, watch_all_models
 from .._errors import LimitExceededError
 from .._messages import ToolResult, readable, users_messages
-from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, watching, with_state
+from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
 from .._options import Placement, Placements, is_count, require
-from .._steps import Steps
+from .._steps import Steps, blocking
 from .._text import to_json
-from .._upstream import OUTPUT_ONLY, PRIVATE, latest, write_state
+from .._upstream import OUTPUT_ONLY, PRIVATE, latest
 from .audit import REFUSES_MODEL_CALLS, reported_usage
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
 _BYTES_PER_TOKEN = 3
+_MOST_THREADS = 10_000
+_TOPIC = "tokens"
 _REASONS = {
-    "per_thread": "Stopped: this thread has used {used:,} tokens, and its budget is {limit:,}.",
-    "per_run": "Stopped: this run has used {used:,} tokens, and its budget is {limit:,}.",
-    "model_calls_per_run": "Stopped: this run has reached its limit of {limit:,} model calls.",
+    "per_thread": (
+        "thread_tokens",
+        "Stopped: this thread has used {used:,} tokens, and its budget is {limit:,}.",
+    ),
+    "per_run": (
+        "run_tokens",
+        "Stopped: this run has used {used:,} tokens, and its budget is {limit:,}.",
+    ),
+    "model_calls_per_run": (
+        "token_run_model_calls",
+        "Stopped: this run has reached its limit of {limit:,} model calls.",
+    ),
 }
+
+
+class _Usage(TypedDict):
+    thread_tokens: int
+    run_tokens: int
+    token_run_model_calls: int
+    token_run_message_id: str | None
+
+
+class _Tally(UntrackedValue[None]):
+    """What one invocation has used. As a channel it is new for each, and all its tasks share it."""
+
+    def __init__(self, typ: Any, guard: bool = False) -> None:
+        super().__init__(typ, guard)
+        self.before: _Usage | None = None
+        self.place: tuple[Any, str] = (None, "")
+        """Its thread, and its graph there."""
+        self.spent: list[int] = []
+        """The tokens of each reply. Parallel calls can append to a list, but not add to a sum."""
+        self.calls: list[None] = []
+
+    def usage(self) -> _Usage:
+        assert self.before
+        return self.before | {
+            "thread_tokens": self.before["thread_tokens"] + sum(self.spent),
+            "run_tokens": self.before["run_tokens"] + sum(self.spent),
+            "token_run_model_calls": self.before["token_run_model_calls"] + len(self.calls),
+        }
 
 
 class TokenBudgetState(AgentState[Any]):
@@ -35,8 +77,11 @@ class TokenBudgetState(AgentState[Any]):
     thread_tokens: NotRequired[Annotated[int, OUTPUT_ONLY, latest]]
     token_run_model_calls: NotRequired[Annotated[int, PRIVATE, latest]]
     token_run_message_id: NotRequired[Annotated[str | None, PRIVATE, latest]]
-    # Never checkpointed, so it is set only once this invocation has carried the run on.
-    token_run_is_live: NotRequired[Annotated[bool, PRIVATE, UntrackedValue(bool, guard=False)]]
+    token_tally: NotRequired[Annotated[None, PRIVATE, _Tally]]
+
+
+class _Spent(LimitExceededError):
+    """Stops a model inside a tool."""
 
 
 class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
@@ -58,12 +103,12 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         ```
     """
 
-    state_schema = TokenBudgetState
+    state_schema: type[Any] = TokenBudgetState
     placement: Placements = (
         REFUSES_MODEL_CALLS,
         Placement(
             before=(built_ins.ModelRetryMiddleware, built_ins.ModelFallbackMiddleware),
-            because="it counts only the last try, and its errors are retried",
+            because="its errors are retried, and each try counts as a turn",
         ),
     )
 
@@ -83,52 +128,117 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
             require(is_count(limit, least=1), f"{who}'s {option}", "a whole number above zero")
         require(on_limit in ("end", "raise"), f"{who}'s on_limit", "'end' or 'raise'")
         self._raises = on_limit == "raise"
+        self._unsaved: dict[tuple[Any, str], tuple[int, _Usage]] = {}
+        """Usage that state lacks, with the total that state had. A wrapper further out may fail."""
+        self.state_schema = upstream.marking(self, self.state_schema)
+        watch_all_models()
 
-    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
-        # After a pause the tools come first, so what a hook adds after them starts no run.
-        said_id, _ = _latest_from_the_user(request.state["messages"])
-        if said_id == request.state.get("token_run_message_id"):
-            write_state("token_run_is_live", True)
-        result = yield from super()._around_tool(request)
-        for part in result if isinstance(result, list) else [result]:
-            match getattr(part, "update", None):
-                case {"messages": list(added)}:
-                    added[:] = convert_to_messages(added)
-                    # One that has an id may be the user's own, in a history that is handed on.
-                    for message in (each for each in users_messages(added) if not each.id):
-                        message.response_metadata[marks.FROM_A_TOOL] = True
-        return result
+    def _around_any_model(self, call: ModelCall) -> Steps[None]:
+        tally: _Tally = call.channels["token_tally"]
+        if call.node == upstream.TOOLS_NODE and tally.before and (reason := self._reason(tally)):
+            raise _Spent(reason)
+        if call.node != upstream.MODEL_NODE:  # there, a turn counts once
+            tally.calls.append(None)
+        reply = yield call.messages
+        usage = reported_usage(reply) or {}
+        parts = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
+        reported = max(usage.get("total_tokens", 0), parts)
+        tally.spent.append(reported or _estimate([*call.messages, reply], call.tools))
+        if tally.before and tally.place[0] is not None:
+            saved = call.channels["thread_tokens"].get()
+            self._unsaved.pop(tally.place, None)
+            self._unsaved[tally.place] = saved, tally.usage()
+            for oldest in list(islice(self._unsaved, max(len(self._unsaved) - _MOST_THREADS, 0))):
+                self._unsaved.pop(oldest, None)
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
-        state: Any = request.state
-        said_id, is_answered = _latest_from_the_user(state["messages"])
-        # A hook or an earlier node may have replied to a message that is new to the model.
-        is_news = said_id not in (None, state.get("token_run_message_id"))
-        is_new_run = not state.get("token_run_is_live") and (is_news or not is_answered)
-        thread = state.get("thread_tokens", 0)
-        run = 0 if is_new_run else state.get("run_tokens", 0)
-        calls = 0 if is_new_run else state.get("token_run_model_calls", 0)
-        meter = _Meter()
-        used = {"per_thread": thread, "per_run": run, "model_calls_per_run": calls}
-        if spent := next((key for key, limit in self._limits.items() if used[key] >= limit), None):
-            reason = _REASONS[spent].format(used=used[spent], limit=self._limits[spent])
+        tally = yield from self._tally(request)
+        said_id, _ = _latest_from_the_user(request.state["messages"])
+        # A message that a tool or a hook has added starts no run.
+        tally.before["token_run_message_id"] = said_id or tally.before["token_run_message_id"]
+        if reason := self._reason(tally):
             if self._raises:
                 raise LimitExceededError(reason)
-            response = refuse_model_call(request, reason)
-        else:
-            with watching(meter):
-                response = yield request
-            calls += 1
-        update = {"thread_tokens": thread + meter.tokens, "run_tokens": run + meter.tokens}
-        update["token_run_is_live"] = True
-        if "model_calls_per_run" in self._limits:
-            update["token_run_model_calls"] = calls
-        if is_news:
-            update["token_run_message_id"] = said_id
-        return with_state(response, update)
+            return with_state(refuse_model_call(request, reason), dict(tally.usage()))
+        replies = len(tally.spent)
+        try:
+            response = yield request
+        except Exception:
+            if len(tally.spent) > replies:
+                tally.calls.append(None)
+            yield from self._keep(tally, request)
+            raise
+        tally.calls.append(None)
+        return with_state(response, dict(tally.usage()))
+
+    def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        tally = yield from self._tally(request)
+        replies = len(tally.spent)
+        try:
+            result = yield from super()._around_tool(request)
+        except _Spent as error:
+            if self._raises:
+                raise
+            text = f"{error} This call was cut short, and what it had done by then stands."
+            return Gate.of(request).call.close("error", text)
+        finally:
+            if len(tally.spent) > replies:
+                yield from self._keep(tally, request)
+        if isinstance(result, Command) and isinstance(result.update, dict) and not result.graph:
+            # A sub-agent may hand back the counters of its own budget.
+            own = {k: v for k, v in result.update.items() if k not in _Usage.__annotations__}
+            return replace(result, update=own)
+        return result
+
+    def _reason(self, tally: _Tally) -> str | None:
+        usage: Any = tally.usage()
+        for option, limit in self._limits.items():
+            key, reason = _REASONS[option]
+            if usage[key] >= limit:
+                return reason.format(used=usage[key], limit=limit)
+        return None
+
+    def _tally(self, request: Any) -> Steps[Any]:
+        """At its first use in an invocation it learns what was used before."""
+        tally, state = upstream.running_channels()["token_tally"], request.state
+        if tally.before:
+            return tally
+        task, saved = request.runtime.execution_info, state.get("thread_tokens", 0)
+        tally.place = task.thread_id, upstream.graph_namespace(task)
+        said_id, is_answered = _latest_from_the_user(state["messages"])
+        was_cut_short = upstream.is_resuming() or _follows_no_reply(state["messages"], said_id)
+        notes = [self._unsaved.get(tally.place)] if saved or was_cut_short else []
+        if was_cut_short and (store := store_of_task(task)):
+            notes.append((yield blocking(store.notes, _TOPIC)).get(tally.place[1]))
+        unsaved = [note[1] for note in notes if note and note[0] == saved]
+        stored = {key: state.get(key, 0) for key in _Usage.__annotations__}
+        before: Any = dict(max(unsaved, key=lambda each: each["thread_tokens"], default=stored))
+        # A hook or an earlier node may have replied to a message that is new to the model.
+        is_news = said_id not in (None, before["token_run_message_id"])
+        if is_news or not (is_answered or unsaved):
+            before |= {"run_tokens": 0, "token_run_model_calls": 0}
+        tally.before = before | {
+            "token_run_message_id": said_id or state.get("token_run_message_id")
+        }
+        return tally
+
+    def _keep(self, tally: _Tally, request: Any) -> Steps[None]:
+        """A task that pauses or fails saves no state, so the ledger keeps what it has used."""
+        if tally.spent and (store := store_of_task(request.runtime.execution_info)):
+            note = [request.state.get("thread_tokens", 0), tally.usage()]
+            yield blocking(store.keep_note, _TOPIC, tally.place[1], note)
 
 
-def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool]:
+def _follows_no_reply(messages: list[BaseMessage], said_id: str | None) -> bool:
+    """Whether the turn before the latest message did not end with the model's last word."""
+    pairs = (pair for pair in pairwise(reversed(messages)) if pair[0].id == said_id)
+    _, earlier = next(pairs, (None, None))
+    return earlier is not None and (
+        earlier.type in ("human", "tool") or bool(getattr(earlier, "tool_calls", ()))
+    )
+
+
+def _latest_from_the_user(messages: Sequence[BaseMessage]) -> tuple[str | None, bool]:
     """The id of the user's latest message or review's ending, and whether a reply follows it."""
     is_answered = False
     for message in reversed(messages):
@@ -136,31 +246,9 @@ def _latest_from_the_user(messages: list[BaseMessage]) -> tuple[str | None, bool
         if marks.DELIVERY in message.response_metadata:  # a summary may have taken its note
             return message.id, is_answered
         # LangChain marks the summaries and notices that it writes in the user's role.
-        if users_messages([message]) and marks.FROM_A_TOOL not in message.response_metadata:
+        if users_messages([message]):
             return message.id, is_answered
     return None, True
-
-
-class _Meter(BaseCallbackHandler):
-    run_inline = True
-
-    def __init__(self) -> None:
-        self.tokens = 0
-        self._sent: dict[UUID, tuple[list[BaseMessage], Any]] = {}
-
-    def on_chat_model_start(self, serialized: Any, messages: Any, **kwargs: Any) -> None:
-        tools = (kwargs.get("invocation_params") or {}).get("tools")
-        self._sent[kwargs["run_id"]] = messages[0], tools
-
-    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
-        if run_id not in self._sent:
-            return
-        prompt, tools = self._sent.pop(run_id)
-        reply: Any = getattr(response.generations[0][0], "message", None)
-        usage = reported_usage(response) or {}
-        parts = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
-        reported = max(usage.get("total_tokens", 0), parts)
-        self.tokens += reported or _estimate([*prompt, reply], tools)
 
 
 def _estimate(messages: list[BaseMessage], tools: Any) -> int:

@@ -48,6 +48,7 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
     """
 
     placement: Placements = (_BEFORE_APPROVAL,)
+    _governs_sub_agents = True
 
     def __init__(
         self,

@@ -28,7 +28,6 @@ from langchain.agents.middleware import (
     after_model,
     before_agent,
     before_model,
-    dynamic_prompt,
     wrap_model_call,
     wrap_tool_call,
 )
@@ -51,6 +50,7 @@ from langgraph.types import Command, Interrupt, interrupt
 from pydantic import Field, create_model
 
 from agentkit import _upstream as up
+from agentkit.testing import ScriptedModel
 
 THREAD = {"configurable": {"thread_id": "t"}}
 HELLO = {"messages": "你好"}
@@ -282,10 +282,6 @@ class TestMiddleware:
         middleware = after_model(can_jump_to=targets)(fail)
         assert up.jump_targets(middleware, "after_model") == targets
         assert up.declared_jumps(fail) is None
-
-    def test_a_dynamic_prompt_can_be_told_from_other_wrappers(self):
-        assert up.is_dynamic_prompt(dynamic_prompt(fail))
-        assert not up.is_dynamic_prompt(wrap_model_call(fail))
 
 
 class TestTasks:
@@ -799,14 +795,6 @@ def test_an_agent_says_that_it_is_one_and_runs_a_call_written_in_the_models_name
     assert graph.invoke(None, THREAD)["messages"][1].text == "paid 7"
 
 
-def test_a_task_can_write_a_key_beside_its_result():
-    class Noted(AgentState):
-        note: str
-
-    state = run(agent(tools=[paying(lambda: up.write_state("note", "好"))], state_schema=Noted))
-    assert (state["note"], result_of(state).text) == ("好", "paid")
-
-
 def test_a_batched_question_stays_in_the_checkpoint_after_the_models():
     graph = agent(HumanInTheLoopMiddleware({"pay": True}))
     run(graph)
@@ -847,3 +835,36 @@ def test_every_assumption_is_tested_here():
     defined = re.findall(r"^(?:def |class )?([A-Za-z]\w+)[(: ]", inspect.getsource(up), re.M)
     names = {name for name in defined if hasattr(up, name)}
     assert {name for name in names if f"up.{name}" not in source} == only_types
+
+
+class TestSeeingInnerModels:
+    def test_a_task_knows_its_node_and_what_it_hands_down(self):
+        seen, handler = [], BaseCallbackHandler()
+
+        def look():
+            task, manager = up.running_task()
+            seen.append((up.running_node(), task.thread_id, up.handed_down(manager, type(handler))))
+
+        agent(tools=[paying(look)]).invoke(HELLO, THREAD | {"callbacks": [handler]})
+        assert seen == [("tools", THREAD["configurable"]["thread_id"], handler)]
+        assert up.running_task() is None
+
+    @pytest.mark.parametrize("way", ["invoke", "ainvoke", "stream", "astream"])
+    async def test_a_handler_can_join_any_model_call_and_change_its_prompt(self, way, monkeypatch):
+        class Changes(BaseCallbackHandler):
+            run_inline = True
+
+            def on_chat_model_start(self, serialized, messages, **_):
+                up.prompt_being_sent(messages[0])[:] = [AIMessage("changed")]
+
+        hooks = "langchain_core.{}._configure_hooks"
+        monkeypatch.setattr(hooks.format("tracers.context"), registered := [])
+        monkeypatch.setattr(hooks.format("callbacks.manager"), registered, raising=False)
+        up.add_to_every_run(lambda handler=Changes(): handler)  # noqa: B008
+        model, prompt = ScriptedModel(["ok"]), [AIMessage("given")]
+        result = getattr(model, way)(prompt)
+        if way == "astream":
+            [chunk async for chunk in result]
+        else:
+            await result if way == "ainvoke" else list(result)
+        assert (model.prompts[0][0].text, prompt[0].text) == ("changed", "given")

@@ -173,6 +173,8 @@ class Run:
     """Why each answer that was taken back could not be carried out, by its question's id."""
     attempts_under_way: set[str] = field(default_factory=set)
     gated_tasks: set[str] = field(default_factory=set)
+    governing_tasks: set[str] = field(default_factory=set)
+    """Those that hold the calls of their sub-agents to their records."""
     joining: threading.Lock = field(default_factory=threading.Lock)
     """Parallel calls may ask for the same review."""
 
@@ -201,6 +203,17 @@ class Call:
         self.turn, self.closing = (run.turn, run.closing) if run else (origin.turn, False)
         self.channels: Mapping[str, Any] = {}
         """Those of its agent, which show what middleware that has."""
+        self.outer: Call | None = None
+        """The call inside whose tool it is made, if that passed a gate."""
+        self.agent: str | None = None
+        self.top_checkpoint_id: str | None = None
+        self.is_governed = False
+        """Whether an agent further out has rules for it."""
+        self.is_fixed = False
+        """Whether its agent has no gate, so that nothing can change its arguments."""
+        self.can_pause = True
+        self.is_held_back = False
+        """Whether it is a handoff that waits for the next model turn."""
         self.is_direct = False
         """Whether its tool is `return_direct`."""
         self.has_effects = False
@@ -438,6 +451,13 @@ class Call:
         return self.attempted_earlier or self.paused_midway
 
     @property
+    def may_have_run_before(self) -> bool:
+        """Whether its task may have begun in an earlier run, and paused, failed or been killed."""
+        if self.run:
+            return self.task.checkpoint_id in self.run.old_checkpoints
+        return upstream.is_resuming()
+
+    @property
     def asker_is_gone(self) -> bool:
         if not (last := next(reversed(self.record.questions), None)) or "args" not in last.asked:
             return False
@@ -520,8 +540,9 @@ class Call:
         """End the call for a guard, without denying what has already happened to it."""
         if ending := self.ending():
             return ending
-        is_old = self.run and self.task.checkpoint_id in self.run.old_checkpoints
-        was_cut_off = is_old and not (self.shown or self.record.questions)
+        was_cut_off = (
+            self.run and self.may_have_run_before and not (self.shown or self.record.questions)
+        )
         if self.has_run or self.started_earlier or was_cut_off:
             status, reason = "unknown", f"{reason} An earlier try may have taken effect."
         return self.close(status, reason)
@@ -540,7 +561,7 @@ class Call:
         if self.is_beside_the_answer:
             has_failed = getattr(message_in(result, self.proposed["id"]), "status", "") == "error"
             is_news = is_ours or has_failed or any(q.edit is not None for q in self.decisions)
-        if self.closing or not is_news:
+        if self.closing or not (is_news or self.is_held_back):
             return cast("ToolResult", result)
         if marks.REPLY_OWED in self.channels:
             return with_update(result, {marks.REPLY_OWED: True})

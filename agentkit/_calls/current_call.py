@@ -7,7 +7,8 @@ from langgraph.runtime import ExecutionInfo, get_runtime
 
 from agentkit import _upstream as upstream
 from agentkit._calls.call import Check
-from agentkit._calls.gate import Gate, gate_of_task
+from agentkit._calls.gate import Gate, ToolHook, gate_of_task
+from agentkit._calls.inner_models import ModelHook, model_scope
 from agentkit._errors import AgentConfigError, LimitExceededError
 from agentkit._ledger.record import digest
 from agentkit._messages import ToolResult
@@ -88,6 +89,27 @@ class CurrentCall:
         gate.call.checks.append(check)
         return gate.put_on(request)
 
+    def govern(
+        self,
+        request: ToolCallRequest,
+        *,
+        tools: ToolHook | None = None,
+        models: ModelHook | None = None,
+    ) -> None:
+        """Have hooks see what happens inside this call, in sub-agents at any depth too.
+
+        Args:
+            request: The request that the hook was given.
+            tools: A generator like `create_middleware`'s `wrap_tool_call`, for each inner call to
+                a tool that this agent has.
+            models: A generator that is given each inner model call, with its `name` and
+                `messages`. `yield messages` sends those and gives the reply.
+        """
+        if tools:
+            self._in_agent().govern(tools, request)
+        if models:
+            model_scope(models)
+
     def _in_agent(self) -> Gate:
         if self._gate is None:
             raise AgentConfigError(f"This part of current_call() {_WHERE}.")
@@ -107,7 +129,8 @@ def current_call() -> CurrentCall:
         ```
     """
     try:
-        task, gate = get_runtime().execution_info, gate_of_task()
+        gate = gate_of_task()
+        task = gate.call.task if gate else get_runtime().execution_info
     except (RuntimeError, AttributeError, KeyError):
         task = gate = None
     if task is None or not (gate or upstream.tool_call_id_in_tool()):

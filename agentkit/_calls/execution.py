@@ -5,8 +5,11 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from typing import Any
+from uuid import UUID
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.types import interrupt
 
@@ -20,8 +23,9 @@ from agentkit._errors import OutcomeUnknownError, logger
 from agentkit._ledger.record import Attempt, CallRecord, Question
 from agentkit._messages import ToolResult, message_in, readable
 from agentkit._refusals import got_no_answer
-from agentkit._steps import Steps, blocking
+from agentkit._steps import Steps, blocking, run
 from agentkit._text import describe, plain, shorten
+from agentkit._upstream import TaskResult
 
 NOT_AS_REVIEWED = "This call was denied: staff have not approved it with these arguments."
 _MAX_ERROR_CHARACTERS = 2_000
@@ -210,3 +214,36 @@ def take_stored_decision(is_wanted: Callable[[Any], object] = bool) -> Any:
         case [{"type": "approve" | "edit" | "reject" | "respond"} as answer, *_]:
             return interrupt(None) if is_wanted(answer) else None
     return None
+
+
+class ToolWatcher(BaseCallbackHandler):
+    """Catches a wrapper that goes round the gate, with a copy of the tool that it has elsewhere."""
+
+    raise_error = True
+    ignore_chain = ignore_llm = ignore_chat_model = ignore_retriever = True
+
+    def __init__(self) -> None:
+        self._running: dict[UUID, Execution] = {}
+
+    def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
+        """The call that an event comes from, and its tool."""
+        raise NotImplementedError
+
+    def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **kwargs: Any) -> None:
+        if (found := self.find(kwargs.get("metadata"))) is None:
+            return
+        (call, tool), name = found, serialized["name"]
+        if name == call.proposed["name"] or kwargs.get("tool_call_id") == call.proposed["id"]:
+            parameters = Parameters(tool if tool and tool.name == name else None)
+            execution = Execution(call, name, parameters)
+            if result := run(execution.begin(kwargs.get("inputs") or {}, as_sent=True)):
+                raise TaskResult(call.task, result)
+            self._running[run_id] = execution
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        if execution := self._running.pop(run_id, None):
+            run(execution.end(output, None))
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        if execution := self._running.pop(run_id, None):
+            run(execution.end(None, error))

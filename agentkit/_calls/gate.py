@@ -1,32 +1,43 @@
 """Hold a call to its record: as its task begins, and on the tool itself, inside every wrapper."""
 
 import asyncio
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 from uuid import UUID
 from weakref import WeakSet, WeakValueDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.messages import ToolCall
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.runtime import ExecutionInfo, get_runtime
+from langgraph.types import Command
 
 from agentkit import _upstream as upstream
 from agentkit._calls.arguments import Parameters
 from agentkit._calls.call import Abort, Call, Origin, current_run
-from agentkit._calls.execution import Execution, take_stored_decision
+from agentkit._calls.execution import Execution, ToolWatcher, take_stored_decision
+from agentkit._calls.handoffs import held_back
 from agentkit._calls.plain_run import PlainRun
-from agentkit._errors import AgentConfigError, HookMistakeError, OutcomeUnknownError
+from agentkit._errors import (
+    AgentConfigError,
+    HookMistakeError,
+    NotAllowedError,
+    OutcomeUnknownError,
+)
 from agentkit._ledger.record import DECISION_KEY, CallRecord
 from agentkit._ledger.store import ThreadStore
-from agentkit._messages import ToolResult
-from agentkit._steps import Steps, arun, blocking, pass_on, run, users_loop
+from agentkit._messages import ToolResult, message_in, result_for
+from agentkit._steps import Steps, Wait, arun, blocking, pass_on, relay, run, users_loop
 from agentkit._upstream import TaskResult
+
+ToolHook: TypeAlias = Callable[[ToolCallRequest], Steps[Any]]
 
 guarded_tool_nodes: WeakSet[Any] = WeakSet()
 """Those whose outermost wrapper is known to hold each call to its record."""
@@ -35,9 +46,14 @@ guarded_tool_nodes: WeakSet[Any] = WeakSet()
 class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
     """Serves `wrap_tool_call` and its async twin from `_around_tool`, behind the call's gate."""
 
+    _governs_sub_agents = False
+
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate = Gate.of(request)
         return gate.through(request) if gate.call.has_history else pass_on(request)
+
+    def _named_tools(self) -> Collection[str]:
+        return ()
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
         require_both_forms(self, "wrap_tool_call", "awrap_tool_call")
@@ -71,48 +87,28 @@ def require_both_forms(middleware: object, form: str, other: str) -> None:
         )
 
 
-class ToolWatcher(BaseCallbackHandler):
-    """Catches a wrapper that goes round the gate, with a copy of the tool that it has elsewhere."""
-
-    raise_error = True
-    ignore_chain = ignore_llm = ignore_chat_model = ignore_retriever = True
-
-    def __init__(self) -> None:
-        self._running: dict[UUID, Execution] = {}
-
-    def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
-        """The call that an event comes from, and its tool."""
-        raise NotImplementedError
-
-    def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **kwargs: Any) -> None:
-        if (found := self.find(kwargs.get("metadata"))) is None:
-            return
-        (call, tool), name = found, serialized["name"]
-        if name == call.proposed["name"] or kwargs.get("tool_call_id") == call.proposed["id"]:
-            parameters = Parameters(tool if tool and tool.name == name else None)
-            execution = Execution(call, name, parameters)
-            if result := run(execution.begin(kwargs.get("inputs") or {}, as_sent=True)):
-                raise TaskResult(call.task, result)
-            self._running[run_id] = execution
-
-    def on_tool_end(self, output: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        if execution := self._running.pop(run_id, None):
-            run(execution.end(output, None))
-
-    def on_tool_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
-        if execution := self._running.pop(run_id, None):
-            run(execution.end(None, error))
-
-
 class Gate(ToolWatcher):
     """The way to one call's tool. The pack's tool wrappers call the next handler through it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, outer: "Gate | None" = None) -> None:
         super().__init__()
-        self.call = call
+        self.call, self.outer, self.inner_calls = call, outer, InnerCalls(self)
+        self.hooks: dict[ToolHook, ToolCallRequest] = {}
+        """For the calls inside this one, each with the request that its layer was given."""
+        self.tool_names: set[str] = set()
+        """Those that the hooks are for. A sub-agent's other tools are its own business."""
+        self.silent_tools: set[str] = set(outer.silent_tools if outer else ())
+        """Those with rules whose start no callback would hear of."""
+        self.inherited = outer.hooks_for(call.proposed["name"]) if outer else {}
+        call.is_governed = bool(self.inherited)
+        if outer:
+            call.outer = outer.call
+        self._agent = upstream.running_agent_name()
+        is_unnamed = outer and self._agent == outer._agent
+        call.agent = outer.call.proposed["name"] if outer and is_unnamed else self._agent
         self._tool: BaseTool | None = None
         self._copy: BaseTool | None = None
-        self._is_entered = self._is_on = False
+        self.is_entered = self._is_on = False
         self._passing = 0
 
     @classmethod
@@ -121,17 +117,26 @@ class Gate(ToolWatcher):
         assert gate is not None
         return gate
 
+    def govern(self, hook: ToolHook, request: ToolCallRequest, names: Iterable[str] = ()) -> None:
+        self.hooks[hook] = request
+        self.tool_names.update(names, (tool.name for tool in request.runtime.tools))
+
+    def hooks_for(self, name: str) -> dict[ToolHook, ToolCallRequest]:
+        """The outermost first."""
+        hooks = self.outer.hooks_for(name) if self.outer else {}
+        return hooks | (self.hooks if name in self.tool_names else {})
+
     def enter(self, layer: WrapsToolCalls, request: ToolCallRequest) -> Steps[ToolResult]:
         """The outermost of the pack's layers reads the record, and stops an unanswered call."""
-        if self._is_entered:
-            return (yield from layer._around_tool(request))
+        if self.is_entered:
+            return cast("ToolResult", (yield from self._through_layer(layer, request)))
         call, plain_run = self.call, None
         call.is_direct = getattr(request.tool, "return_direct", False)
         # Where no layer notes new replies, an old call can only be in a resumed run's first step.
         may_be_old = hasattr(layer, "_notes_new_replies") or upstream.is_resuming()
         if call.run and call.closing:
             call.run.control.request_drain()  # or a nested graph would go on to its model
-        self._is_entered = True
+        self.is_entered = True
         try:
             if call.store and not call.run and may_be_old and not call.origin.is_new:
                 yield from (plain_run := PlainRun(call, call.store)).begin()
@@ -140,7 +145,10 @@ class Gate(ToolWatcher):
                 pass  # format 2 kept them there, where another layer would take them
             if users_loop.get() and request.tool and upstream.is_async_only(request.tool):
                 request = self.put_on(request)
-            result = yield from layer._around_tool(request)
+            if not call.is_fixed:
+                self.inner_calls.begin(request)
+            hooks = list(self.inherited.items())
+            result = yield from self._through_hooks(hooks, layer, request)
             if call.status == "unknown" and call.record.attempt and not call.record.unknown:
                 yield blocking(call.change, CallRecord.give_up)
         except TaskResult as early:
@@ -151,10 +159,42 @@ class Gate(ToolWatcher):
         except Abort as abort:
             raise abort.args[0] from None
         finally:
-            self._is_entered = False
+            self.is_entered = False
             if plain_run:
                 yield blocking(plain_run.lock.release)
         return call.for_the_model(result)
+
+    def _through_hooks(self, hooks: list[Any], layer: WrapsToolCalls, request: Any) -> Steps[Any]:
+        """Each sees the state and the context of the agent that it was written for."""
+        if not hooks:
+            return self._through_layer(layer, request)
+        request = self.put_on(request)
+        (hook, theirs), *rest = hooks
+
+        def carry_out(step: Any) -> Steps[Any]:
+            if isinstance(step, Wait):
+                return pass_on(step)
+            passed = request.override(tool_call=step.tool_call, tool=step.tool)
+            return self._through_hooks(rest, layer, passed)
+
+        ids = {"tool_call_id": request.tool_call["id"], "execution_info": self.call.task}
+        runtime = replace(theirs.runtime, **ids)
+        seen = _GatedRequest(request.tool_call, request.tool, theirs.state, runtime, self)
+        return relay(hook(seen), carry_out)
+
+    def _through_layer(self, layer: WrapsToolCalls, request: ToolCallRequest) -> Steps[Any]:
+        if layer._around_tool in self.inherited:  # the same object, which must count a call once
+            return (yield from self.through(request))
+        if layer._governs_sub_agents:
+            self.govern(layer._around_tool, request, named := layer._named_tools())
+            tools = (t for t in request.runtime.tools if not named or t.name in named)
+            self.silent_tools |= {t.name for t in tools if not upstream.fires_callbacks(t)}
+        result = yield from layer._around_tool(request)
+        # Only a layer that is around the model too can take a handoff up again.
+        is_around_the_model = hasattr(layer, "_notes_new_replies")
+        if isinstance(result, Command) and result.graph == Command.PARENT and is_around_the_model:
+            return held_back(result, self.call)
+        return result
 
     def through(self, request: ToolCallRequest) -> Steps[ToolResult]:
         call, name = self.call, request.tool_call["name"]
@@ -187,7 +227,7 @@ class Gate(ToolWatcher):
     def put_on(self, request: ToolCallRequest) -> ToolCallRequest:
         if isinstance(request, _GatedRequest):
             return request
-        if not self._is_on:
+        if not self._is_on and not self.call.is_fixed:
             self._is_on = True
             _listen(request.runtime.config.get("callbacks"), self)
             if self.call.run:
@@ -272,7 +312,134 @@ class _GatedRequest(ToolCallRequest):
             vars(self)["tool"] = self.gate.around(self.tool)
 
 
+class InnerCalls(BaseCallbackHandler):
+    """Brings the calls that are made inside a tool to a gate, if their own agent has none.
+
+    From a callback it can pause or refuse a call, but not change it.
+    """
+
+    raise_error = True
+    ignore_llm = ignore_chat_model = ignore_retriever = True
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self._manager: Any = None
+        self._under_way: dict[UUID, tuple[Gate, Steps[Any]]] = {}
+
+    def begin(self, request: ToolCallRequest) -> None:
+        """Take the place of the one further out, whose hooks its gate also has."""
+        self._request = request
+        manager = self._manager = request.runtime.config.get("callbacks")
+        if isinstance(manager, BaseCallbackManager):
+            if outer := upstream.handed_down(manager, InnerCalls):
+                manager.remove_handler(outer)
+            manager.add_handler(self)
+        if self.gate.call.run:
+            self.gate.call.run.governing_tasks.add(self.gate.call.task.task_id)
+
+    @property
+    def ignore_agent(self) -> bool:
+        """The start of the call's own tool must not cost an async run a thread."""
+        running = upstream.running_task()
+        return bool(running and running[1] is self._manager)
+
+    @property
+    def ignore_chain(self) -> bool:
+        return not self.gate.silent_tools
+
+    def on_chain_start(self, serialized: Any, inputs: Any, **event: Any) -> None:
+        if (call := upstream.lone_call(inputs)) and call["name"] in self.gate.silent_tools:
+            raise HookMistakeError(
+                f"A sub-agent's call to {call['name']!r} did not run: that tool overrides "
+                "`invoke`, so its rules cannot follow it there. Override `_run` instead."
+            )
+
+    def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **event: Any) -> None:
+        name, call_id = serialized["name"], event.get("tool_call_id")
+        gate = gate_of_task() if upstream.running_task() else None
+        is_its_own = gate and (
+            name == gate.call.proposed["name"] or call_id == gate.call.proposed["id"]
+        )
+        if gate and is_its_own:
+            if gate.is_entered or not (
+                gate.inherited or gate.call.has_history or upstream.is_resuming()
+            ):
+                return
+        elif self.gate.hooks_for(name):
+            proposed = ToolCall(
+                name=name, args=event.get("inputs") or {}, id=call_id or str(run_id)
+            )
+            call = Call(self.gate.call.task, Origin(str(run_id), proposed), None, None)
+            call.can_pause, gate = False, Gate(call, self.gate)
+        else:
+            return
+        # A callback is not given the tool. The agent's own of that name will do, if it is alike.
+        theirs = next(iter(gate.inherited.values()), None) or self._request
+        alike = (
+            t
+            for t in theirs.runtime.tools
+            if (t.name, t.description) == (name, serialized["description"])
+        )
+        gate.call.is_fixed = True
+        request = ToolCallRequest(
+            gate.call.proposed | {"args": event.get("inputs") or {}},
+            next(alike, None),
+            theirs.state,
+            theirs.runtime,
+        )
+        steps = relay(gate.enter(_NO_LAYER, request), partial(self._start, gate, request))
+        self._under_way[run_id] = gate, steps
+        if result := self._go_on(run_id, partial(next, steps)):
+            if is_its_own:
+                raise TaskResult(gate.call.task, result)
+            raise NotAllowedError(f"{name}: {message_in(result, ...).text}")  # type: ignore[union-attr]
+
+    def _start(self, gate: Gate, request: ToolCallRequest, step: Any) -> Steps[Any]:
+        """Stands still at its one `yield` while the tool runs."""
+        if isinstance(step, Wait):
+            return step.blocking()
+        execution = Execution(gate.call, request.tool_call["name"], Parameters(request.tool))
+        if result := run(execution.begin(request.tool_call["args"], as_sent=True)):
+            return result
+        try:
+            output = yield
+        except BaseException as error:
+            if stand_in := run(execution.end(None, error)):
+                return stand_in
+            raise
+        is_a_result = message_in(output, ...)
+        output = output if is_a_result else result_for(gate.call.proposed, str(output), "success")
+        return run(execution.end(output, None))
+
+    def _go_on(self, run_id: UUID, advance: Callable[[], Any]) -> Any:
+        """Returns the call's result, once it has one."""
+        token = _standing_in.set(self._under_way[run_id][0])
+        try:
+            return advance()
+        except StopIteration as done:
+            return done.value
+        finally:
+            _standing_in.reset(token)
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **event: Any) -> None:
+        if under_way := self._under_way.get(run_id):
+            self._go_on(run_id, partial(under_way[1].send, output))
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
+        if under_way := self._under_way.get(run_id):
+            gate, steps = under_way
+            result = self._go_on(run_id, partial(steps.throw, error))
+            if result and gate.call.task is not self.gate.call.task:
+                raise TaskResult(gate.call.task, result)
+
+
 upstream.may_stop_tasks(Gate)
+upstream.may_stop_tasks(InnerCalls)
+
+_NO_LAYER = WrapsToolCalls()
+# For hooks that run in a callback, where the task's own call may be another.
+_standing_in: ContextVar[Gate | None] = ContextVar("agentkit_gate", default=None)
+
 
 # By the `id` of a task's ExecutionInfo. The task's callback manager keeps each one alive.
 _gates: WeakValueDictionary[int, Gate] = WeakValueDictionary()
@@ -280,6 +447,8 @@ _gates: WeakValueDictionary[int, Gate] = WeakValueDictionary()
 
 def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     """The gate of the running task, or `None` if that is not an agent's tool call."""
+    if gate := _standing_in.get():
+        return gate
     task: ExecutionInfo | None = get_runtime().execution_info
     if gate := _gates.get(id(task)):
         return gate
@@ -287,16 +456,33 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     if task is None or not calls:
         return None
     channels, run = upstream.running_channels(), current_run()
+    manager = get_config().get("callbacks")
+    above = (
+        upstream.handed_down(manager, InnerCalls)
+        if isinstance(manager, BaseCallbackManager)
+        else None
+    )
     origin = Origin.of(task.thread_id, channels["messages"].get(), calls)
-    store, saver = run.store if run else None, upstream.running_saver()
-    if not run and saver and task.thread_id is not None:
-        ledger, agent = ledger_in(channels), upstream.running_agent_name()
-        store = ThreadStore(ledger, saver, str(task.thread_id), agent)
-    call = Call(task, origin, run, store)
-    call.channels = channels
-    gate = _gates[id(task)] = Gate(call)
-    _listen(get_config().get("callbacks"), gate)
+    outer = above.gate if above else None
+    call = Call(task, origin, run, store_of_task(task, outer.call.store if outer else None))
+    call.channels, call.top_checkpoint_id = channels, upstream.top_checkpoint_id()
+    if outer and not run:  # a pause reaches the caller only through the checkpoints that they share
+        is_part = call.top_checkpoint_id == outer.call.top_checkpoint_id
+        call.can_pause = is_part and bool(call.store) == bool(outer.call.store)
+    gate = _gates[id(task)] = Gate(call, outer)
+    _listen(manager, gate)
     return gate
+
+
+def store_of_task(task: ExecutionInfo, outer: ThreadStore | None = None) -> ThreadStore | None:
+    if run := current_run():
+        return run.store
+    if not (saver := upstream.running_saver()) or task.thread_id is None:
+        return None
+    ledger, agent = ledger_in(upstream.running_channels()), upstream.running_agent_name()
+    if outer and outer.thread_id == str(task.thread_id):
+        ledger, agent = outer.ledger or ledger, outer.agent
+    return ThreadStore(ledger, saver, str(task.thread_id), agent or "LangGraph")
 
 
 def ledger_in(*channels: Mapping[str, Any]) -> Any:

@@ -26,7 +26,6 @@ from agentkit.middlewares.audit import append_entries
 Stack = Sequence[Middleware]
 
 _USERS_CALL = 3  # the stack level of the call to create_agent
-_HAS_OWN_MODEL = (built_ins.SummarizationMiddleware, built_ins.LLMToolEmulator)
 _PACKS_REDUCERS = {"audit": append_entries, "hook_trace": operator.add}
 
 
@@ -119,11 +118,6 @@ def _bad_pairs(middleware: Stack) -> Iterator[str]:
             yield (
                 f"{other.name} turns its last failure into a reply, so {one.name} never hears of "
                 f"it. Give {other.name} on_failure='error'."
-            )
-        if isinstance(one, pack.PIIRedactionMiddleware) and isinstance(other, _HAS_OWN_MODEL):
-            yield (
-                f"{other.name} sends its own model the values that {one.name} hides. Give it a "
-                "model that may see them."
             )
         if isinstance(one, built_ins.HumanInTheLoopMiddleware) and one.interrupt_mode == "batched":
             # after_model hooks run from the end of the list.

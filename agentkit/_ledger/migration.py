@@ -33,8 +33,8 @@ _FROM_FORMAT_2 = """
 _FROM_EITHER_FORMAT = """
     INSERT INTO agentkit_receipts (thread_hash, message_hash)
     SELECT thread_id, key FROM agentkit_ledger WHERE status = 'deleted';
-    INSERT INTO agentkit_summaries
-    SELECT thread_id, substr(key, 9), encoding, value FROM agentkit_ledger
+    INSERT INTO agentkit_notes
+    SELECT thread_id, 'summary', substr(key, 9), encoding, value FROM agentkit_ledger
     WHERE key LIKE 'summary:%';
     DELETE FROM agentkit_ledger WHERE status = 'deleted' OR key LIKE 'summary:%';
     INSERT INTO agentkit_threads (thread_id, agent, updated_at, old_format)

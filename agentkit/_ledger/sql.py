@@ -41,9 +41,9 @@ CREATE INDEX agentkit_history_name ON agentkit_history (agent, reviewer, name, c
 CREATE TABLE agentkit_receipts (
     thread_hash TEXT, message_hash TEXT, checkpoint_id TEXT,
     PRIMARY KEY (thread_hash, message_hash));
-CREATE TABLE agentkit_summaries (
-    thread_id TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
-    PRIMARY KEY (thread_id, id))
+CREATE TABLE agentkit_notes (
+    thread_id TEXT, topic TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
+    PRIMARY KEY (thread_id, topic, id))
 """
 
 # A thread's row. While sweeps owe it a run, it keeps the name of the agent that was running.
@@ -94,7 +94,7 @@ CHANGE_CALL = f"""
     WHERE thread_id = :thread_id AND key = :key AND version = :version - 1 AND {_FENCE}"""
 ERASE = [
     f"DELETE FROM {table} WHERE thread_id = :thread_id AND {_FENCE}"
-    for table in ("agentkit_calls", "agentkit_history", "agentkit_summaries")
+    for table in ("agentkit_calls", "agentkit_history", "agentkit_notes")
 ]
 
 # An index of closed questions: a row for each reviewer, and one with '' for all. It is written
@@ -115,10 +115,11 @@ READ_RECEIPTS = """
     AND message_hash IN :keys AND (checkpoint_id IS NULL OR checkpoint_id <> :checkpoint_id)"""
 SEAL_RECEIPTS = "UPDATE agentkit_receipts SET checkpoint_id = NULL WHERE thread_hash = :thread_hash"
 
-ADD_SUMMARY = f"""
-    INSERT INTO agentkit_summaries SELECT :thread_id, :id, :encoding, :value WHERE {_FENCE}
-    ON CONFLICT DO NOTHING"""
-READ_SUMMARIES = "SELECT id, encoding, value FROM agentkit_summaries WHERE thread_id = :thread_id"
+KEEP_NOTE = f"""
+    INSERT INTO agentkit_notes SELECT :thread_id, :topic, :id, :encoding, :value WHERE {_FENCE}
+    ON CONFLICT (thread_id, topic, id)
+    DO UPDATE SET encoding = excluded.encoding, value = excluded.value"""
+READ_NOTES = "SELECT * FROM agentkit_notes WHERE thread_id = :thread_id AND topic = :topic"
 
 # One agent's calls, across threads.
 _CALLS = "SELECT c.thread_id, c.version, c.encoding, c.value"

@@ -309,14 +309,15 @@ class ThreadStore:
         if rows and not self._write(sql.ADD_RECEIPT, *rows):
             raise _lost_lock()
 
-    def summarized(self) -> dict[str, Any]:
-        """The messages that each summary replaced, by the summary's id."""
-        rows = self.database.read(sql.READ_SUMMARIES, thread_id=self.thread_id)
+    # What no checkpoint holds: what a summary replaced, and what a paused or failed task has done
+
+    def notes(self, topic: str) -> dict[str, Any]:
+        rows = self.database.read(sql.READ_NOTES, thread_id=self.thread_id, topic=topic)
         return {row.id: self.saver.serde.loads_typed((row.encoding, row.value)) for row in rows}
 
-    def keep_summarized(self, summary_id: str, messages: Any) -> None:
-        encoding, value = self.saver.serde.dumps_typed(messages)
-        self._write(sql.ADD_SUMMARY, {"id": summary_id, "encoding": encoding, "value": value})
+    def keep_note(self, topic: str, id: str, note: Any) -> None:
+        encoding, value = self.saver.serde.dumps_typed(note)
+        self._write(sql.KEEP_NOTE, {"topic": topic, "id": id, "encoding": encoding, "value": value})
 
     def _hash(self, key: str) -> str:
         """A thread's id may name its user, and receipts outlast the thread."""

@@ -13,10 +13,12 @@ from langchain_core.runnables.config import merge_configs
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.errors import GraphBubbleUp
+from langgraph.runtime import ExecutionInfo
 
 from agentkit import _upstream as upstream
 from agentkit._calls.call import ASIDE_KEY, Call, Origin, Run
-from agentkit._calls.gate import ToolWatcher, guarded_tool_nodes
+from agentkit._calls.execution import ToolWatcher
+from agentkit._calls.gate import guarded_tool_nodes
 from agentkit._errors import history_lost
 from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, T, arun, on_a_thread, relay, run
@@ -138,6 +140,10 @@ class _Guard(ToolWatcher):
             return
         origin = origin or Origin(self._key_of(task.task_id), proposed)
         call = Call(task, origin, self._run, self._run.store)
+        if self._is_governed(task) and any(
+            q.asked.get("is_governed") for q in call.record.questions
+        ):
+            return  # so that the audit further out sees how it ends
         tool = upstream.backend_tools(state and state.graph).get(proposed["name"])
         call.channels = state.graph.channels if state else {}
         call.is_direct = getattr(tool, "return_direct", False)
@@ -150,6 +156,10 @@ class _Guard(ToolWatcher):
                 run(call.reopen("the agent no longer has both its tool and its approval"))
         self._calls[task.task_id] = call, tool
 
+    def _is_governed(self, task: ExecutionInfo) -> bool:
+        above = (each.rpartition(":")[2] for each in task.checkpoint_ns.split("|")[:-1])
+        return not self._run.governing_tasks.isdisjoint(above)
+
     def _key_of(self, task_id: str) -> str:
         """A sub-agent's messages cannot be seen from here, but its question leads to its record."""
         shown = map(self._run.store.find_question, self._run.paused[task_id].interrupts)
@@ -158,7 +168,7 @@ class _Guard(ToolWatcher):
 
     def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:
         task = upstream.task_of_event(metadata)
-        is_ungated = task and task.task_id not in self._run.gated_tasks
+        is_ungated = task and not (task.task_id in self._run.gated_tasks or self._is_governed(task))
         return self._calls.get(task.task_id) if task and is_ungated else None
 
 

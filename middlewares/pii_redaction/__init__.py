@@ -3,11 +3,11 @@
 import hmac
 import re
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
 
-from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse, PIIMatch
 from langchain.agents.structured_output import StructuredOutputValidationError
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, HumanMessage
@@ -15,13 +15,15 @@ from pydantic import BaseModel
 
 from ... import _marks as marks
 from ... import _upstream as upstream
+from ..._calls.inner_models import ModelCall, watch_all_models
+from ..._errors import AgentKitError
 from ..._messages import error_message, holds_data, reasoning_in, signed_status, with_call_ids
 from ..._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
-from ..._options import Placement, Placements, require_function
+from ..._options import read_names, require_function
 from ..._refusals import is_signed_thought
 from ..._steps import Steps, blocking
 from ..._text import json_or, plain, shorten, to_json
-from ..._upstream import PRIVATE, is_dynamic_prompt, latest
+from ..._upstream import PRIVATE, latest
 from ._detection import Span, detect_pii
 from ._structured import validated
 
@@ -54,6 +56,12 @@ _RESTORED_KEY = "agentkit_pii"
 _INTACT_KEY = "agentkit_pii_intact"
 
 
+# The layer whose model turn this is, its placeholders, and the ids of the messages it has hidden.
+_under_way: ContextVar[tuple[Any, Any, Any]] = ContextVar(
+    "agentkit_pii", default=(None, None, None)
+)
+
+
 class PIIRedactionState(AgentState[Any]):
     pii_salt: NotRequired[Annotated[str, PRIVATE, latest]]
 
@@ -66,6 +74,7 @@ class PIIRedactionMiddleware(WrapsModelCalls):
 
     Args:
         detector: A function from text to LangChain's `PIIMatch`es.
+        trusted_models: The names of inner models, such as a summarizer's, that may read the values.
 
     Example:
         ```python
@@ -73,18 +82,41 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         ```
     """
 
-    state_schema = PIIRedactionState
-    placement: Placements = (
-        Placement(after=is_dynamic_prompt, because="personal data in its prompt reaches the model"),
-        Placement(
-            before=built_ins.LLMToolSelectorMiddleware,
-            because="{other} sends its own model the values that {self} hides",
-        ),
-    )
+    state_schema: type[Any] = PIIRedactionState
 
-    def __init__(self, *, detector: Detector = detect_pii) -> None:
+    def __init__(
+        self, *, detector: Detector = detect_pii, trusted_models: Collection[str] = ()
+    ) -> None:
         require_function(detector, "PIIRedactionMiddleware's detector", "text")
-        self._detector = detector
+        option = "PIIRedactionMiddleware's trusted_models"
+        self._detector, self._trusted = (
+            detector,
+            read_names(trusted_models, option, "a list of names"),
+        )
+        self.state_schema = upstream.marking(self, self.state_schema)
+        watch_all_models()
+
+    def _around_any_model(self, call: ModelCall) -> Steps[BaseMessage | None]:
+        """Hides what `_around_model` has not: in other models' prompts, and in what others add."""
+        layer, placeholders, done = _under_way.get()
+        if layer is not self:
+            stored = call.channels["pii_salt"]
+            salt = stored.get() if stored.is_available() else secrets.token_hex(16)
+            placeholders, done = _Placeholders(salt, self._detector), set()
+        new = [message for message in call.messages if id(message) not in done]
+        if call.name in self._trusted or not new:
+            return None
+        hidden = dict(zip(map(id, new), _redacted(new, placeholders), strict=True))
+        reply = yield [hidden.get(id(message), message) for message in call.messages]
+        if layer is self:
+            return None
+        (reply,) = _restored(ModelResponse([reply]), placeholders).result
+        args = [each["args"] for each in getattr(reply, "tool_calls", ())]
+        if placeholders.needed and (names := placeholders.unknown_in(args, call.messages)):
+            raise AgentKitError(
+                f"The model {call.name!r} miscopied {names[0]}, so its calls did not run."
+            )
+        return reply
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         # Unsalted, a placeholder could be matched against a list of all phone numbers.
@@ -97,11 +129,19 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         asking = request
         for _ in range(_TRIES):
             placeholders = _Placeholders(salt, self._detector)
-            redacted = yield blocking(_redacted, asking, placeholders)
-            with upstream.streaming_through(partial(_restored_stream, placeholders, {})):
-                response = with_call_ids((yield from _restored_reply(redacted, placeholders)))
+            system = [asking.system_message] if asking.system_message else []
+            hidden = yield blocking(_redacted, [*system, *asking.messages], placeholders)
+            redacted = asking.override(
+                system_message=hidden[0] if system else None, messages=hidden[len(system) :]
+            )
+            token = _under_way.set((self, placeholders, set(map(id, hidden))))
+            try:
+                with upstream.streaming_through(partial(_restored_stream, placeholders, {})):
+                    response = with_call_ids((yield from _restored_reply(redacted, placeholders)))
+            finally:
+                _under_way.reset(token)
             reply = next((m for m in response.result if isinstance(m, AIMessage)), AIMessage(""))
-            unknown = partial(placeholders.unknown_in, request=request)
+            unknown = partial(placeholders.unknown_in, prompt=[*system, *request.messages])
             calls = reply.tool_calls
             if not (names := unknown([c["args"] for c in calls] or response.structured_response)):
                 return response
@@ -122,11 +162,9 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         return refuse_model_call(request, "Stopped: the model kept miscopying a placeholder.")
 
 
-def _redacted(request: ModelRequest[Any], placeholders: "_Placeholders") -> ModelRequest[Any]:
-    system, messages = request.system_message, []
-    if system:
-        _rewrite_message(system, placeholders.learn)
-    for message in request.messages:
+def _redacted(prompt: Sequence[BaseMessage], placeholders: "_Placeholders") -> list[BaseMessage]:
+    messages = []
+    for message in prompt:
         if _RESTORED_KEY in message.response_metadata:
             # The message that a restored value came from may have been trimmed since.
             metadata = dict(message.response_metadata)
@@ -136,9 +174,8 @@ def _redacted(request: ModelRequest[Any], placeholders: "_Placeholders") -> Mode
             message = message.model_copy(update={"response_metadata": metadata})
         messages.append(_rewrite_message(message, placeholders.learn))
     if placeholders.needed:
-        system = system and _rewrite_message(system, placeholders.hide)
         messages = [_rewrite_message(message, placeholders.hide) for message in messages]
-    return request.override(system_message=system, messages=messages)
+    return messages
 
 
 def _with_thoughts_as_written(message: M, restored: Mapping[str, str]) -> M:
@@ -269,7 +306,7 @@ class _Placeholders:
         end = re.sub(r"\\+(?!u|\\*\Z)", "", text[-200:])
         return bool(re.search(rf"(?i)(?:\\|\\u\w{{0,4}}|{_OPENING}|{starts}|{whole})\Z", end))
 
-    def unknown_in(self, data: Any, request: ModelRequest[Any]) -> list[str]:
+    def unknown_in(self, data: Any, prompt: Sequence[BaseMessage]) -> list[str]:
         """What looks like a placeholder in restored data, unless a user or a tool wrote it."""
         text = re.sub(r"\\[nrt]", " ", to_json(plain(data))).replace("\\", "")
         label = f"(?:{'|'.join(self._labels | _USUAL_LABELS)})_"
@@ -278,13 +315,14 @@ class _Placeholders:
         # The right digits, under another label or none.
         digests = {name.rpartition("_")[2] for name in self._values}
         found += [word for word in re.findall(r"[a-zA-Z\d]+", text) if word.lower() in digests]
-        given = (m for m in [request.system_message, *request.messages] if m and m.type != "ai")
+        given = (m for m in prompt if m.type != "ai")
         said = found and str([m.content for m in given if not signed_status(m)])
         return [name for name in dict.fromkeys(found) if name not in said]
 
     def _know(self, value: str, kind: str) -> None:
         if len(value.encode(errors="replace")) > 2:  # a letter or two would turn up everywhere
             self._kinds.setdefault(value, kind)
+            vars(self).pop("_index", None)
 
     def _known_in(self, text: str) -> Iterator[Span]:
         """Looks up slices, as a search for each value would be quadratic in a long thread."""

@@ -45,9 +45,7 @@ def test_turns_run_elsewhere_survive_too_until_the_thread_is_deleted(store, monk
             assert post(client, body(*shown[:2], threadId="sum")).messages == shown
         chat.delete()
 
-        assert (
-            query(store.ledger, "SELECT 1 FROM agentkit_summaries WHERE thread_id = 'li/sum'") == []
-        )
+        assert query(store.ledger, "SELECT 1 FROM agentkit_notes WHERE thread_id = 'li/sum'") == []
 
 
 @pytest.mark.parametrize(("size", "count"), [(1_000_000, 9), (60_000, 60)])

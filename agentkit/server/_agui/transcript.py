@@ -103,13 +103,13 @@ def summarized_messages(view: ThreadView) -> Steps[list[BaseMessage]]:
     earlier: list[BaseMessage] = []
     if (summary := _summary_in(view.top.messages)) is None:
         return earlier
-    kept = yield blocking(view.store.summarized)
+    kept = yield blocking(view.store.notes, "summary")
     state, seen = view.top, set()
     while summary and summary not in seen:
         seen.add(summary)
         if (replaced := kept.get(summary)) is None:
             replaced, state = yield from _replaced_by(summary, state)
-            yield blocking(view.store.keep_summarized, summary, replaced)
+            yield blocking(view.store.keep_note, "summary", summary, replaced)
         earlier[:0] = replaced
         summary = _summary_in(replaced)
     return earlier

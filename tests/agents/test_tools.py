@@ -1,0 +1,257 @@
+"""A tool keeps its rules wherever it is called."""
+
+from contextlib import nullcontext
+from uuid import uuid4
+
+import langchain.agents
+import pytest
+from deepagents import create_deep_agent
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from pydantic import Field
+
+import agentkit.middlewares as pack
+from agentkit import (
+    AgentConfigError,
+    Inbox,
+    InvalidAnswerError,
+    NotAllowedError,
+    create_middleware,
+    current_call,
+)
+from agentkit.testing import tool_call
+from tests.agents.teams import FACTORIES, KINDS, as_tool, paying, replying, team
+from tests.support import Chat, Crash, Plain, SilentTool, build, entries, payments, pick
+
+pytestmark = pytest.mark.parametrize("mode", ["invoke", "astream"])
+kinds = pytest.mark.parametrize("kind", KINDS)
+
+
+def guarded(rule=True, **audit):
+    return [pack.AuditMiddleware(**audit), pack.ApprovalMiddleware({"pay": rule})]
+
+
+def paid_for(state, *keys):
+    found = (e for e in entries(state) if e["name"] == "pay")
+    return sorted((e["args"]["amount"], *pick(e, *keys)) for e in found)
+
+
+@kinds
+@pytest.mark.parametrize("way", [Chat, Plain])
+def test_parallel_calls_are_asked_run_once_and_audited_across_restarts(mode, store, kind, way):
+    (pay, paid), sunk, thread_id = payments(), [], uuid4().hex
+
+    def after_a_restart(act):
+        with store.open(mode) as db:
+            agent, _ = team(kind, guarded(sink=sunk.append), [pay], saver=db.saver)
+            return act(way(mode, agent, thread_id, **({"wait": db.wait} if db.wait else {})))
+
+    calls = {
+        c.args["amount"]: c for c in after_a_restart(lambda chat: chat.send("付 1 2;付 3")).pending
+    }
+    assert (sorted(calls), paid) == ([1, 2, 3], [])
+    after_a_restart(lambda chat: chat.resume(calls[1].approve(by="li")))
+    assert paid == [1]
+    turn = after_a_restart(
+        lambda chat: chat.resume(calls[2].reject(by="wang"), calls[3].approve(by="li"))
+    )
+    assert (turn.pending, paid) == ([], [1, 3])
+    told = [(1, "ok", "li", "clerk"), (2, "rejected", "wang", "clerk"), (3, "ok", "li", "clerk")]
+    assert paid_for(turn.state, "status", "by", "agent") == told
+    assert paid_for({"audit": sunk}, "status", "by", "agent") == told
+    assert entries(turn.state)[-1]["agent"] == "boss"
+
+
+def test_the_default_sub_agent_of_deepagents_is_asked_too(talk):
+    pay, paid = payments()
+    task = tool_call("task", description="付 5", subagent_type="general-purpose")
+    model = replying(lambda text: [task] if text == "交给别人" else paying(text))
+    chat = talk(create_deep_agent(model, [pay], middleware=guarded(), checkpointer=InMemorySaver()))
+    (call,) = chat.send("交给别人").pending
+    assert (paid, call.allowed_decisions) == ([], ("approve", "reject", "respond"))
+    with pytest.raises(InvalidAnswerError):
+        chat.resume(call.edit({"amount": 4}))
+    assert paid_for(chat.resume(call.approve()).state, "agent") == [(5, "general-purpose")]
+    assert paid == [5]
+
+
+@pytest.mark.parametrize("top", FACTORIES)
+@pytest.mark.parametrize("inner", [list, guarded], ids=["bare", "with the same rule"])
+def test_in_our_sub_agent_at_any_depth_it_is_asked_once_and_can_be_edited(talk, inner, top):
+    pay, paid = payments()
+    chat = talk(team("ours", guarded(), [pay], inner=inner(), depth=3, top=top)[0])
+    (call,) = chat.send("付 5").pending
+    turn = chat.resume(call.edit({"amount": 4}, by="li"))
+    assert (turn.pending, paid) == ([], [4])
+    assert paid_for(turn.state, "decision", "executed_args") == [
+        (5, "edit", {"amount": 4, "note": ""})
+    ]
+
+
+@kinds
+@pytest.mark.parametrize("detach", [False, True])
+def test_staff_decide_it(talk, kind, detach):
+    pay, paid = payments()
+    agent, _ = team(kind, guarded({"reviewers": ["staff"], "detach": detach}), [pay], depth=2)
+    chat, inbox = talk(agent, user="zhang"), Inbox(agent, roles=lambda _: ["staff"])
+    with pytest.raises(NotAllowedError):
+        chat.resume(chat.send("付 5").pending[0].approve())
+    assert inbox.decide(inbox.pending()[0].approve(by="li")).outcome == "ok"
+    assert (paid, paid_for(chat.recover().state, "by")) == ([5], [(5, "li")])
+
+
+def test_a_stricter_rule_of_the_sub_agents_own_holds_too(talk):
+    pay, paid = payments()
+    agent, _ = team("ours", guarded(), [pay], inner=guarded({"reviewers": ["staff"]}))
+    chat = talk(agent, user="zhang")
+    (review,) = chat.resume(chat.send("付 5").pending[0].approve()).pending
+    assert (review.reviewers, paid) == (("staff",), [])
+
+
+@kinds
+def test_a_policy_a_condition_and_a_limit_hold_with_the_top_agents_context(talk, kind):
+    pay, paid = payments()
+    stack = [
+        pack.AuditMiddleware(),
+        pack.ToolPolicyMiddleware(
+            lambda *_: True, allow_args=lambda name, args, most: args.get("amount", 0) <= most
+        ),
+        pack.ApprovalMiddleware({"pay": {"when": lambda request: False}}),
+        pack.RateLimitMiddleware("3/hour", calls=["pay"]),
+    ]
+    chat = talk(team(kind, stack, [pay])[0], context=10)
+    for text in ("付 5 50", "付 6", "付 7"):
+        turn = chat.send(text)
+    assert paid == [5, 6]
+    assert paid_for(turn.state, "status") == [(5, "ok"), (6, "ok"), (7, "refused"), (50, "denied")]
+
+
+@kinds
+def test_a_tool_that_only_the_sub_agent_has_is_its_own_business(talk, kind):
+    pay, paid = payments()
+    stack = [pack.AuditMiddleware(), pack.ToolPolicyMiddleware(lambda name, _: name != "pay")]
+    turn = talk(team(kind, stack, [], inner_tools=[pay])[0]).send("付 5")
+    assert (paid, paid_for(turn.state)) == ([5], [])
+
+
+@kinds
+@pytest.mark.parametrize("way", [Chat, Plain])
+def test_a_refusal_stands_after_the_rule_has_gone(mode, kind, way):
+    (pay, paid), saver = payments(), InMemorySaver()
+    (call,) = way(mode, team(kind, guarded(), [pay], saver=saver)[0], "t").send("付 5").pending
+    turn = way(mode, team(kind, [pack.AuditMiddleware()], [pay], saver=saver)[0], "t").resume(
+        call.reject()
+    )
+    assert (paid, paid_for(turn.state, "status")) == ([], [(5, "rejected")])
+
+
+@kinds
+@pytest.mark.parametrize("error", [Crash, TimeoutError])
+def test_a_call_that_is_cut_off_is_unknown_and_never_repeated(talk, kind, error):
+    attempts = []
+
+    @tool
+    def pay(amount: int) -> str:
+        """Pay."""
+        attempts.append(amount)
+        raise error
+
+    agent, _ = team(kind, guarded(), [pay])
+    chat = talk(agent)
+    call = chat.send("付 5").pending[0]
+    with pytest.raises(Crash) if error is Crash else nullcontext():
+        chat.resume(call.approve())
+    assert (paid_for(chat.recover().state, "status"), attempts) == ([(5, "unknown")], [5])
+    assert len(Inbox(agent, roles={}.get).unknown()) == 1
+
+
+@kinds
+def test_cancelling_keeps_the_entries_of_what_ran_and_of_what_did_not(talk, kind):
+    (pay, paid), sunk = payments(), []
+    chat = talk(team(kind, guarded(sink=sunk.append), [pay])[0])
+    chat.resume(chat.send("付 1 2").pending[0].approve())
+    state = chat.cancel().state
+    assert (paid_for(state, "status"), paid) == ([(1, "ok"), (2, "cancelled")], [1])
+    assert paid_for({"audit": sunk}, "status") == paid_for(state, "status")
+
+
+def with_a_thread_of_its_own(pay):
+    clerk = langchain.agents.create_agent(replying(paying), [pay], checkpointer=InMemorySaver())
+    return as_tool(clerk, config={"configurable": {"thread_id": "own"}})
+
+
+def by_hand(pay):
+    @tool
+    def delegate(text: str) -> str:
+        """Delegate."""
+        return pay.invoke({"amount": 5})
+
+    return delegate
+
+
+def in_a_graph_of_its_own(pay):
+    graph = StateGraph(MessagesState).add_node("tools", ToolNode([pay]))
+    graph.add_node("model", lambda state: {"messages": replying(paying).invoke(state["messages"])})
+    return as_tool(graph.add_edge(START, "model").add_edge("model", "tools").compile())
+
+
+@pytest.mark.parametrize("make", [with_a_thread_of_its_own, by_hand, in_a_graph_of_its_own])
+def test_where_it_cannot_be_asked_it_is_refused_with_the_fix(talk, make):
+    pay, paid = payments()
+    replies = [tool_call("delegate", text="付 5"), "好。"]
+    with pytest.raises(AgentConfigError, match=r"needs approval, and did not run.*sub-agent"):
+        talk(build(replies, *guarded(), tools=[pay, make(pay)])).send("付款")
+    assert paid == []
+    free = guarded({"when": lambda request: False})
+    state = talk(build(replies, *free, tools=[pay, make(pay)])).send("付款").state
+    assert (paid, paid_for(state, "status")) == ([5], [(5, "ok")])
+
+
+def test_a_denied_tool_cannot_be_called_by_hand(talk):
+    pay, paid = payments()
+    policy = pack.ToolPolicyMiddleware(lambda name, _: name != "pay")
+    with pytest.raises(NotAllowedError, match="denied"):
+        talk(build([tool_call("delegate", text="")], policy, tools=[pay, by_hand(pay)])).send(
+            "付款"
+        )
+    assert paid == []
+
+
+def test_values_that_a_foreign_sub_agent_could_not_be_given_are_not_asked_about(talk):
+    @tool
+    def pay(amount: int, key: str = Field(default_factory=lambda: uuid4().hex)) -> str:
+        """Pay."""
+        raise AssertionError
+
+    with pytest.raises(AgentConfigError, match="Add AuditMiddleware"):
+        talk(team("langchain", guarded(), [pay])[0]).send("付 5")
+
+
+def test_a_tool_that_no_callback_hears_of_does_not_run(talk):
+    pay, paid = payments()
+    with pytest.raises(AgentConfigError, match="overrides `invoke`"):
+        talk(team("langchain", guarded(), [SilentTool(pay)])[0]).send("付 5")
+    assert paid == []
+
+
+@kinds
+def test_a_users_own_middleware_can_govern_too(talk, kind):
+    (pay, paid), prompts = payments(), []
+
+    def small_only(request):
+        if request.tool_call["args"].get("amount", 0) > 10:
+            return current_call().refuse("太多")
+        return (yield request)
+
+    def note(call):
+        prompts.append((yield call.messages).text)
+
+    def everywhere(request):
+        current_call().govern(request, tools=small_only, models=note)
+        return (yield from small_only(request))
+
+    mine = create_middleware("mine", wrap_tool_call=everywhere)
+    talk(team(kind, [mine], [pay])[0]).send("付 5 50")
+    assert (paid, prompts) == ([5], ["", "已付5 太多"])
