@@ -20,8 +20,9 @@ from langgraph.types import Checkpointer
 from agentkit import _marks as marks
 from agentkit._calls.gate import WrapsToolCalls, guarded_tool_nodes, inherits_hook
 from agentkit._checks._build_time import build_checked
+from agentkit._messages import latest_calls
 from agentkit._model_calls import WrapsModelCalls
-from agentkit._upstream import PRIVATE, has_hook, tool_node
+from agentkit._upstream import PRIVATE, has_hook, is_a_decision, tool_node
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names
 
@@ -87,16 +88,9 @@ def create_agent(
     middleware, tools = list(middleware), tools and list(tools)
     given = {name: value for name, value in locals().items() if name not in ("strict", "options")}
 
-    ends_at_a_call = response_format or any(
-        getattr(tool, "return_direct", False) for tool in _tools_of(middleware, tools)
-    )
-    has_an_exit = any(
-        isinstance(m, built_ins.AgentMiddleware) and has_hook(m, "after_agent") for m in middleware
-    )
-    last = [ReplyGuard()] if ends_at_a_call and has_an_exit else []
-
     def build(stack: Sequence[Any]) -> Any:
-        given["middleware"] = [*_guards_for(middleware, tools), *stack, *last]
+        given["middleware"] = [*_guards_for(middleware, tools), *stack]
+        given["middleware"] += _reply_guards_for(middleware, tools, response_format)
         return langchain.agents.create_agent(**given, **options)
 
     agent = build_checked(build, middleware, state_schema) if strict else build(middleware)
@@ -121,7 +115,25 @@ class ReplyGuard(built_ins.AgentMiddleware[Any, Any, Any]):
 
     @built_ins.hook_config(can_jump_to=["model"])
     def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
-        return {"jump_to": "model"} if state.get(marks.REPLY_OWED) else None
+        # An `after_model` hook, such as LangChain's batched approval, may have refused a call too.
+        results = (result for _, result in latest_calls(state["messages"]) if result)
+        is_unfounded = state.get("structured_response") is not None and any(
+            each.status == "error" or is_a_decision(each) for each in results
+        )
+        if is_unfounded or state.get(marks.REPLY_OWED):
+            return (
+                {"jump_to": "model", "structured_response": None}
+                if is_unfounded
+                else {"jump_to": "model"}
+            )
+        return None
+
+
+def _reply_guards_for(middleware: Sequence[Any], tools: _Tools, answer: object) -> list[ReplyGuard]:
+    """None unless a call can end the run where its gate cannot send it on to the model."""
+    is_direct = any(getattr(tool, "return_direct", False) for tool in _tools_of(middleware, tools))
+    hooks = ["after_agent", "after_model"] if answer else ["after_agent"] if is_direct else []
+    return [ReplyGuard()] if any(has_hook(m, hook) for m in middleware for hook in hooks) else []
 
 
 def _tools_of(middleware: Sequence[Any], tools: _Tools) -> list[Any]:

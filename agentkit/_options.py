@@ -79,7 +79,7 @@ def read_tool_names(tools: Iterable[object], option: str) -> frozenset[str]:
 
 
 def refuse_patterns(names: Iterable[str], owner: str) -> None:
-    if found := next((name for name in names if set(name) & set("*?[|,，")), None):
+    if found := next((name for name in names if set(name) & set("*?+[|,，")), None):
         raise AgentConfigError(
             f"{owner} has a rule for {found!r}, which is no tool's name, so it would never apply. "
             "There are no patterns: name each tool by itself."
@@ -105,7 +105,8 @@ def is_typo(name: str, tool: str) -> bool:
     ours, theirs = ([word.casefold() for word in _WORD.findall(each)] for each in (name, tool))
     if "".join(ours) == "".join(theirs) or (len(ours) == 2 and ours[::-1] == theirs):
         return True
-    if tool in name.split():
+    # Several names in one, or one that lacks its MCP server's prefix.
+    if tool in name.split() or tool.endswith((f"_{name}", f".{name}", f"-{name}")):
         return True
     if len(ours) != len(theirs):
         ours, theirs = ["".join(ours)], ["".join(theirs)]

@@ -46,27 +46,44 @@ def is_about_signatures(error: BaseException) -> bool:
 
 # By name, as each client library has classes of its own.
 _NO_ANSWER = re.compile(
-    r"Time[dD]?[oO]ut|Deadline|Disconnect|^(API)?Connection|Client(Connection|Payload)|Protocol"
-    r"|^(Read|Write)Error|Incomplete|ChunkedEncoding|(Closed|Broken)Resource|EndOfStream|EOF"
+    r"Time[dD]?[oO]ut|DeadlineExceeded|Disconnect|^(API)?Connection|Client(Connection|Payload)"
+    r"|^(Remote)?ProtocolError|^(Read|Write)Error|IncompleteRead|ChunkedEncoding|^EOFError"
+    r"|(Closed|Broken)Resource|EndOfStream|CancelledError"
 )
 _NEVER_SENT = re.compile(r"ConnectionRefused|Connect(Error|Timeout)|PoolTimeout|gaierror")
-_LOST_ON_THE_WAY = re.compile(r"(?i)connection.*\b(lost|closed|reset)|(lost|closed) (the )?connec")
-# A gateway's 502 and 504, and MCP's closed connection and timeout.
-_CODES = (502, 504, -32000, -32001)
+_SURELY_SENT = re.compile(r"Disconnect|ConnectionReset|Read(Error|Timeout)|RemoteProtocol")
+_DATABASE_DOWN = re.compile("^OperationalError")
+_LOST = re.compile(r"(?i)connection.*\b(lost|closed|reset)|(lost|closed) (the )?connec|timed out")
+# The timeouts of gateways and of Cloudflare, and MCP's closed connection and timeout.
+_CODES = (502, 504, 524, -32000, -32001)
 
 
-def got_no_answer(error: BaseException | None) -> bool:
+def got_no_answer(error: BaseException) -> bool:
     """Whether a request may have arrived though no answer came, as after a timeout."""
     if isinstance(error, BaseExceptionGroup):
         return any(map(got_no_answer, error.exceptions))
-    causes = list(_with_causes(error))
-    names = [kind.__name__ for each in causes for kind in type(each).__mro__]
-    if any(map(_NEVER_SENT.search, names)):
+    if never_connected(error):
         return False
+    causes = list(_with_causes(error))
     holders = [*causes, *(getattr(each, "response", None) for each in causes)]
     codes = (getattr(each, key, 0) for each in holders for key in ("status_code", "status", "code"))
-    is_lost = any(_LOST_ON_THE_WAY.search(str(each)[:500]) for each in causes)
-    return is_lost or any(map(_NO_ANSWER.search, names)) or any(code in _CODES for code in codes)
+    is_lost = any(_LOST.search(str(each)[:500]) for each in causes)
+    return is_lost or _is_named(_NO_ANSWER, error) or any(code in _CODES for code in codes)
+
+
+def never_connected(error: BaseException) -> bool:
+    """A tool's own second try may be refused after its first has been lost."""
+    return _is_named(_NEVER_SENT, error) and not _is_named(_SURELY_SENT, error)
+
+
+def is_an_outage(error: BaseException) -> bool:
+    """Whether a server or a database cannot be reached just now."""
+    return got_no_answer(error) or never_connected(error) or _is_named(_DATABASE_DOWN, error)
+
+
+def _is_named(names: re.Pattern[str], error: BaseException) -> bool:
+    kinds = (kind for each in _with_causes(error) for kind in type(each).__mro__)
+    return any(names.search(kind.__name__) for kind in kinds)
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:

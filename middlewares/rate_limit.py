@@ -14,6 +14,7 @@ from langchain_core.tools import BaseTool
 from langgraph.errors import GraphInterrupt
 
 from .. import _options as options
+from .. import _upstream as upstream
 from .._calls.current_call import current_call
 from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError, AgentKitError, missing_extra
@@ -24,6 +25,7 @@ from .._steps import Steps, blocking, either, pass_on
 from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
 
 _SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600
+_SECONDS_TO_WAIT = 10
 _SHORTEST_DELAY = 0.01
 _REDIS: dict[str, Any] = {"socket_timeout": 10, "socket_connect_timeout": 10}
 _ON_TOOLS = Placement(
@@ -164,6 +166,8 @@ def _on_storage(work: Callable[..., Any], *args: Any) -> Steps[Any]:
     try:
         return (yield blocking(work, *args))
     except StorageError as error:
+        if upstream.running_node() == upstream.TOOLS_NODE:
+            current_call().postpone("The rate limit's storage has failed.", _SECONDS_TO_WAIT)
         raise AgentKitError(
             f"The rate limit's storage failed: {error.storage_error} No call passes until it works."
         ) from error

@@ -12,7 +12,7 @@ from .._errors import logger
 from .._messages import ToolResult
 from .._model_calls import WrapsModelCalls, offering_only, permitted
 from .._options import Placement, Placements, require_function
-from .._refusals import got_no_answer
+from .._refusals import is_an_outage
 from .._steps import Steps, blocking
 from .._text import traceback_of
 from .._upstream import unknown_tool_error
@@ -74,9 +74,7 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
 
         def judge(reason: str, rule: Callable[..., object], *given: Any) -> ToolResult | None:
             verdict = _verdict(rule, *given, context)
-            if isinstance(verdict, OSError) or (
-                isinstance(verdict, Exception) and got_no_answer(verdict)
-            ):
+            if isinstance(verdict, Exception) and is_an_outage(verdict):
                 call.postpone("Its policy cannot be asked just now.", _SECONDS_TO_WAIT)
             return None if verdict is True else call.refuse(reason, status="denied")
 

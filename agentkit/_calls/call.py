@@ -51,6 +51,7 @@ _SENT = (
     "again: its result will come in a later turn."
 )
 _REVIEWED = "Staff have reviewed this same call already, so it was not sent or run a second time."
+_RAN = "This call ran, but its result could not be passed on. Do not make it a second time."
 _NOT_AGAIN = "It was not run again, because one approval allows one attempt."
 _UNKNOWN = (
     "The outcome of this call is unknown: {}, and may have taken effect. "
@@ -525,6 +526,19 @@ class Call:
         if attempt["status"] == "failed":
             return self.close("error", f"The tool failed: {attempt['error']}\n{_NOT_AGAIN}")
         return self.close("unknown", _UNKNOWN.format(_WHY_UNKNOWN[attempt["status"]]))
+
+    def true_to_its_attempt(self, result: ToolResult) -> ToolResult:
+        """A wrapper that gives up on a tool, or fails after it, would invite a repeat."""
+        if not (self.has_run and (attempt := self.record.attempt)) or self.status:
+            return result
+        if attempt["status"] in ("started", "unknown"):
+            return self.result_of(attempt)
+        own, told = (
+            message_in(each, self.proposed["id"]) for each in (attempt.get("result"), result)
+        )
+        if own and told and (own.status, told.status) == ("success", "error"):
+            return self.close("ok", _RAN, failed=False)
+        return result
 
     def _cancelled(self) -> ToolMessage:
         if self.is_left_behind:

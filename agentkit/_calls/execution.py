@@ -73,6 +73,8 @@ class Execution:
             yield blocking(self._start_attempt, call.approval)
         if call.run:
             yield from call.run.store.confirming_lock()
+            if call.has_effects and not call.in_browser:
+                call.run.attempts_under_way.add(call.record.key)
         call.has_run, call.status, call.executed_args = True, None, self.arguments.shown
         return None
 
@@ -104,12 +106,14 @@ class Execution:
             call.output = result.model_copy()  # wrappers may rewrite the original
         if call.decisions and call.has_run and (message := message_in(result, call.proposed["id"])):
             message.response_metadata[marks.APPROVED] = True
-        has_effects = call.has_effects or call.record.attempt
+        has_effects = call.has_effects or call.record.attempt or call.decisions
         is_cut_off = has_effects and any(
             map(got_no_answer, [error] if error else self.handled_errors)
         )
         is_unclear = isinstance(error, OutcomeUnknownError)
         if call.record.attempt is None and not (is_unclear or is_cut_off):
+            if call.run:
+                call.run.attempts_under_way.discard(call.record.key)
             return result
         attempt = copy(call.record.attempt) or Attempt(status="started", args=self.arguments.shown)
         if is_unclear or is_cut_off:

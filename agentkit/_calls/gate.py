@@ -118,6 +118,8 @@ class Gate(ToolWatcher):
         return gate
 
     def govern(self, hook: ToolHook, request: ToolCallRequest, names: Iterable[str] = ()) -> None:
+        if not self.is_entered:  # no layer of the pack is further out
+            self.inner_calls.begin(request)
         self.hooks[hook] = request
         self.tool_names.update(names, (tool.name for tool in request.runtime.tools))
 
@@ -215,9 +217,7 @@ class Gate(ToolWatcher):
             if is_moot and not isinstance(error, Abort) and (ending := call.ending()):
                 return ending
             raise
-        if call.has_run and call.record.is_started and call.record.attempt:
-            return call.result_of(call.record.attempt)  # a wrapper has given up waiting for it
-        return result
+        return call.true_to_its_attempt(result)
 
     def _result_in(self, early: TaskResult) -> ToolResult:
         if early.task.task_id != self.call.task.task_id:
@@ -292,7 +292,9 @@ class Gate(ToolWatcher):
                 given,
             )
         except BaseException as error:
-            if stand_in := (yield from execution.end(None, error)):
+            if (stand_in := (yield from execution.end(None, error))) and isinstance(
+                error, Exception
+            ):
                 return stand_in
             raise
         finally:

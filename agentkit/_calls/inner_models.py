@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 from uuid import UUID
 from weakref import WeakValueDictionary
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
+from langgraph.runtime import ExecutionInfo
 
 from agentkit import _upstream as upstream
 from agentkit._errors import HookMistakeError
@@ -38,12 +39,10 @@ class ModelScope(BaseCallbackHandler):
     raise_error = run_inline = True
     ignore_agent = ignore_chain = ignore_retriever = True
 
-    def __init__(self, hooks: list[ModelHook], outer: "ModelScope | None") -> None:
-        self.hooks, self._node, self._channels = (
-            hooks,
-            upstream.running_node(),
-            upstream.running_channels(),
-        )
+    def __init__(self, task: ExecutionInfo, hooks: list[ModelHook], outer: Self | None) -> None:
+        self._task = task  # so that no other gets its `id`
+        self.hooks, self._node = hooks, upstream.running_node()
+        self._channels = upstream.running_channels()
         self._scopes: list[ModelScope] = [*(outer._scopes if outer else ()), self]
         self._running: dict[UUID, list[Steps[Any]]] = {}
 
@@ -106,7 +105,7 @@ def model_scope(*more: ModelHook) -> ModelScope | None:
         outer = upstream.handed_down(manager, ModelScope)
         if not (hooks or more):
             return outer
-        scope = _scopes[id(task)] = ModelScope(hooks, outer)
+        scope = _scopes[id(task)] = ModelScope(task, hooks, outer)
         manager.add_handler(scope)
     scope.hooks += more
     return scope

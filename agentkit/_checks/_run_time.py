@@ -11,7 +11,7 @@ from langgraph.errors import GraphInterrupt, InvalidUpdateError
 from langgraph.types import Command
 
 from agentkit._calls.call import mark_model_calls
-from agentkit._calls.gate import Gate, WrapsToolCalls, inherits_hook
+from agentkit._calls.gate import Gate, WrapsToolCalls, inherits_hook, require_both_forms
 from agentkit._errors import AgentConfigError, HookMistakeError
 from agentkit._messages import message_in
 from agentkit._model_calls import WrapsModelCalls
@@ -38,15 +38,17 @@ def intercepted(middleware: Middleware, hooks: Collection[str], around: Any) -> 
     yields a generator function of a request, which a wrap hook's handler runs inside in turn.
     """
     return {
-        method: _intercept(getattr(middleware, method), hook, method != hook, around)
+        method: _intercept(middleware, hook, method != hook, around)
         for hook in hooks
         for method in (hook, f"a{hook}")
         if defines(middleware, method)
     }
 
 
-def _intercept(method: Any, hook: str, is_async: bool, around: Any) -> Callable[..., Any]:
+def _intercept(middleware: Any, hook: str, is_async: bool, around: Any) -> Callable[..., Any]:
     drive: Any = arun if is_async else run
+    form, other = (f"a{hook}", hook) if is_async else (hook, f"a{hook}")
+    method = getattr(middleware, form)
 
     # LangGraph reads the signature, which `wraps` keeps, to choose the keyword arguments.
     @wraps(method)
@@ -54,6 +56,7 @@ def _intercept(method: Any, hook: str, is_async: bool, around: Any) -> Callable[
         def call_hook(around_handler: Any) -> Any:
             if hook in NODE_HOOKS:
                 return method(subject, *args, **kwargs)
+            require_both_forms(middleware, form, other)
             return method(subject, lambda request: drive(around_handler(request), *args))
 
         return drive(around(hook, subject), call_hook)

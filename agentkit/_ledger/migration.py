@@ -33,13 +33,14 @@ _FROM_FORMAT_2 = """
 _FROM_EITHER_FORMAT = """
     INSERT INTO agentkit_receipts (thread_hash, message_hash)
     SELECT thread_id, key FROM agentkit_ledger WHERE status = 'deleted';
-    INSERT INTO agentkit_notes
-    SELECT thread_id, 'summary', substr(key, 9), encoding, value FROM agentkit_ledger
+    INSERT INTO agentkit_summaries
+    SELECT thread_id, substr(key, 9), encoding, value FROM agentkit_ledger
     WHERE key LIKE 'summary:%';
     DELETE FROM agentkit_ledger WHERE status = 'deleted' OR key LIKE 'summary:%';
     INSERT INTO agentkit_threads (thread_id, agent, updated_at, old_format)
     SELECT DISTINCT thread_id, '', :now, :old FROM agentkit_ledger WHERE TRUE
     ON CONFLICT DO NOTHING"""
+_FROM_FORMAT = {1: [_FROM_EITHER_FORMAT], 2: [_FROM_FORMAT_2, _FROM_EITHER_FORMAT]}
 _NEW_VERSION = """
     DROP TABLE IF EXISTS agentkit_schema;
     CREATE TABLE agentkit_schema (
@@ -72,8 +73,10 @@ def set_up(connection: sqlalchemy.Connection, label: str) -> str:
         return str(found.id)
     old = found.version if found else None
     values = {"version": sql.VERSION, "id": uuid4().hex, "old": old, "now": timestamp()}
-    steps = {None: [], 1: [_FROM_EITHER_FORMAT], 2: [_FROM_FORMAT_2, _FROM_EITHER_FORMAT]}[old]
-    for statement in ";".join([sql.TABLES, *steps, _NEW_VERSION]).split(";"):
+    steps = [sql.TABLES, *_FROM_FORMAT.get(old or 0, ())]
+    if found and old == 3:  # questions name its id
+        steps, values = [], values | {"id": found.id, "old": found.upgraded_from}
+    for statement in ";".join([*steps, sql.SINCE_VERSION_3, _NEW_VERSION]).split(";"):
         connection.execute(sqlalchemy.text(statement), values)
     return str(values["id"])
 

@@ -3,15 +3,14 @@
 `is_gone(worker)` is each database's own test of whether a process has died.
 """
 
-VERSION = 3
+VERSION = 4
 
 TABLES = """
 CREATE TABLE agentkit_threads (
     thread_id TEXT PRIMARY KEY, agent TEXT NOT NULL, tenant TEXT, owner TEXT,
     worker BIGINT, token BIGINT, previous_worker BIGINT, locks BIGINT NOT NULL DEFAULT 0,
     due_at TEXT, tries INTEGER NOT NULL DEFAULT 0, intent TEXT, intent_target TEXT,
-    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER,
-    has_context BOOLEAN NOT NULL DEFAULT FALSE);
+    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER);
 CREATE INDEX agentkit_threads_due ON agentkit_threads (agent, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX agentkit_threads_held ON agentkit_threads (worker) WHERE worker IS NOT NULL;
 CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at);
@@ -41,9 +40,15 @@ CREATE INDEX agentkit_history_name ON agentkit_history (agent, reviewer, name, c
 CREATE TABLE agentkit_receipts (
     thread_hash TEXT, message_hash TEXT, checkpoint_id TEXT,
     PRIMARY KEY (thread_hash, message_hash));
+CREATE TABLE agentkit_summaries (thread_id TEXT, id TEXT, encoding TEXT, value BYTEA)
+"""
+SINCE_VERSION_3 = """
+ALTER TABLE agentkit_threads ADD COLUMN has_context BOOLEAN NOT NULL DEFAULT FALSE;
 CREATE TABLE agentkit_notes (
     thread_id TEXT, topic TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
-    PRIMARY KEY (thread_id, topic, id))
+    PRIMARY KEY (thread_id, topic, id));
+INSERT INTO agentkit_notes SELECT thread_id, 'summary', id, encoding, value FROM agentkit_summaries;
+DROP TABLE agentkit_summaries
 """
 
 # A thread's row. While sweeps owe it a run, it keeps the name of the agent that was running.

@@ -110,13 +110,13 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         reply = yield [hidden.get(id(message), message) for message in call.messages]
         if layer is self:
             return None
-        (reply,) = _restored(ModelResponse([reply]), placeholders).result
-        args = [each["args"] for each in getattr(reply, "tool_calls", ())]
+        restored: BaseMessage = _restored(reply, placeholders)
+        args = [each["args"] for each in getattr(restored, "tool_calls", ())]
         if placeholders.needed and (names := placeholders.unknown_in(args, call.messages)):
             raise AgentKitError(
                 f"The model {call.name!r} miscopied {names[0]}, so its calls did not run."
             )
-        return reply
+        return restored
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         # Unsalted, a placeholder could be matched against a list of all phone numbers.
@@ -191,15 +191,7 @@ def _restored_reply(request: ModelRequest[Any], placeholders: "_Placeholders") -
         response, failure = (yield request), None
     except StructuredOutputValidationError as error:
         response, failure = ModelResponse[Any]([error.ai_message]), error
-    messages = []
-    for original in response.result:
-        used: dict[str, str] = {}
-        message = _rewrite_message(original, partial(placeholders.restore, used=used))
-        if used:
-            message.response_metadata = {**message.response_metadata, _RESTORED_KEY: used}
-            if isinstance(message.content, list) and any(map(is_signed_thought, message.content)):
-                message.response_metadata[_INTACT_KEY] = True
-        messages.append(message)
+    messages = [_restored(message, placeholders) for message in response.result]
     structured = _rewrite_data(response.structured_response, partial(placeholders.restore, used={}))
     response = ModelResponse(messages, structured)
     if request.response_format and messages and _RESTORED_KEY in messages[0].response_metadata:
@@ -207,6 +199,16 @@ def _restored_reply(request: ModelRequest[Any], placeholders: "_Placeholders") -
     if failure and response.structured_response is None:
         raise failure
     return response
+
+
+def _restored(original: M, placeholders: "_Placeholders") -> M:
+    used: dict[str, str] = {}
+    message = _rewrite_message(original, partial(placeholders.restore, used=used))
+    if used:
+        message.response_metadata = {**message.response_metadata, _RESTORED_KEY: used}
+        if isinstance(message.content, list) and any(map(is_signed_thought, message.content)):
+            message.response_metadata[_INTACT_KEY] = True
+    return message
 
 
 def _restored_stream(

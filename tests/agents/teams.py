@@ -1,5 +1,7 @@
 """Agents inside agents. Their models go by the prompt alone, so they work across a restart."""
 
+from uuid import uuid4
+
 import langchain.agents
 from deepagents import create_deep_agent
 from langchain_core.messages import AIMessage
@@ -22,7 +24,7 @@ def replying(act, tokens=None):
             for m in prompt[max(n for n, m in enumerate(prompt) if m.type == "human") :]
             if m.type == "tool"
         ]
-        calls = [] if results else act(prompt[-1].text)
+        calls = [] if results else [c | {"id": uuid4().hex} for c in act(prompt[-1].text)]
         usage = tokens and {"input_tokens": tokens, "output_tokens": 0, "total_tokens": tokens}
         return AIMessage(
             "" if calls else " ".join(results) or "好。", tool_calls=calls, usage_metadata=usage

@@ -24,7 +24,9 @@ NUMBER = "13912345678"
 
 def costing(tokens, *calls, text="好。"):
     usage = {"input_tokens": tokens, "output_tokens": 0, "total_tokens": tokens}
-    return lambda _: AIMessage(text, tool_calls=list(calls), usage_metadata=usage)
+    return lambda _: AIMessage(
+        text, tool_calls=[c | {"id": uuid4().hex} for c in calls], usage_metadata=usage
+    )
 
 
 def echo(prompt):
@@ -150,7 +152,7 @@ def test_a_placeholder_that_a_sub_agent_miscopies_reaches_no_tool(talk):
 
 @factories
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("trusted", [[], ["ScriptedModel"]])
+@pytest.mark.parametrize("trusted", [[], ["scripted"]])
 def test_the_summarizer_reads_placeholders_unless_it_is_trusted(talk, factory, order, trusted):
     summarizer, model = ScriptedModel([echo], repeat=True), ScriptedModel(["好。"], repeat=True)
     stack = [

@@ -1,5 +1,6 @@
 """A call is owed, of unknown outcome, or has run. None is taken for another."""
 
+import asyncio
 import time
 from datetime import timedelta
 from http.client import RemoteDisconnected
@@ -13,7 +14,14 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Interrupt
 
 import agentkit.middlewares as pack
-from agentkit import AgentConfigError, Conversation, Inbox, InvalidAnswerError, LimitExceededError
+from agentkit import (
+    AgentConfigError,
+    Conversation,
+    Inbox,
+    InvalidAnswerError,
+    LimitExceededError,
+    create_middleware,
+)
 from agentkit.testing import tool_call
 from tests.inbox.shop import raising
 from tests.server.site import PAY as PAY_CALL
@@ -58,6 +66,8 @@ def failing(error, **options):
         (caused(RuntimeError(), TimeoutError()), "unknown"),
         (ExceptionGroup("", [ValueError(), TimeoutError()]), "unknown"),
         (caused(ToolException("Try again."), TimeoutError()), "unknown"),
+        (caused(ConnectionRefusedError(), RemoteDisconnected()), "unknown"),
+        (httpx.UnsupportedProtocol(""), "error"),
         (ToolException("No such account."), "error"),
         (ConnectionRefusedError(), "error"),
         (httpx.ConnectTimeout(""), "error"),
@@ -221,3 +231,53 @@ def test_a_question_keeps_its_schema_though_the_checkpoint_drops_it(is_ours):
     with pytest.raises(InvalidAnswerError):
         chat.resume(call.approve())
     assert (chat.resume(call.edit({"amount": 4})).text, paid) == ("好。", [4])
+
+
+def test_a_timeout_after_langchains_approval_is_unknown_too(talk):
+    pay, attempts = failing(TimeoutError())
+    theirs = HumanInTheLoopMiddleware({"pay": True}, interrupt_mode="per_call")
+    stack = pack.AuditMiddleware(), theirs, ToolRetryMiddleware(initial_delay=0)
+    chat = talk(build(PAY, *stack, tools=[pay]))
+    state = chat.resume(chat.send("付款").pending[0].approve()).state
+    assert (entries(state)[0]["status"], attempts) == ("unknown", [5])
+
+
+async def test_a_call_under_the_threshold_that_is_cancelled_midway_is_not_made_again():
+    paying, attempts = asyncio.Event(), []
+
+    async def pay(amount: int) -> str:
+        """Pay."""
+        attempts.append(amount)
+        paying.set()
+        await asyncio.sleep(0 if attempts[1:] else 60)
+
+    approval = pack.ApprovalMiddleware({"pay": {"when": lambda request: False}})
+    chat = Conversation(build(PAY, pack.AuditMiddleware(), approval, tools=[pay]), "t")
+    task = asyncio.create_task(chat.asend("付款"))
+    await paying.wait()
+    task.cancel()
+    await asyncio.wait([task])
+    assert (entries((await chat.arecover()).state)[0]["status"], attempts) == ("unknown", [5])
+
+
+def test_a_wrapper_that_fails_after_the_payment_does_not_make_it_a_failure(talk):
+    def spoil(request):
+        yield request
+        raise KeyError
+
+    (pay, paid), retry = payments(), ToolRetryMiddleware(initial_delay=0)
+    stack = retry, create_middleware("spoil", wrap_tool_call=spoil), pack.ApprovalMiddleware("pay")
+    chat = talk(build(PAY, pack.AuditMiddleware(), *stack, tools=[pay]))
+    state = chat.resume(chat.send("付款").pending[0].approve()).state
+    assert (paid, entries(state)[0]["status"]) == ([5], "ok")
+    assert results(state)[0].text.startswith("This call ran")
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(PermissionError(), "not_run"), (httpx.ConnectError(""), None)]
+)
+def test_only_an_outage_of_the_policy_keeps_a_call_owed(shop, error, outcome):
+    outage = [lambda: None]
+    shop.deploy(before=[pack.ToolPolicyMiddleware(lambda *_: not outage[0]())]).ask(80)
+    outage[0] = raising(error)
+    assert (shop.approve("li").outcome, shop.paid) == (outcome, [])

@@ -167,6 +167,11 @@ def test_an_answer_beside_a_denied_call_is_given_again(talk):
     assert talk(agent).send("付款").state["structured_response"].paid == 0
 
 
+def test_so_is_one_beside_a_call_that_a_hook_of_langchains_has_refused(talk):
+    agent = reporting(lc.ToolCallLimitMiddleware(tool_name="pay", run_limit=0))
+    assert talk(agent).send("付款").state["structured_response"].paid == 0
+
+
 def test_an_answer_beside_a_cancelled_call_is_dropped(talk):
     chat = talk(reporting())
     chat.send("付款")

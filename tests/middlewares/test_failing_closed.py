@@ -2,6 +2,7 @@
 
 import langchain.agents
 import pytest
+from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.tools import StructuredTool
 
 import agentkit.middlewares as pack
@@ -96,6 +97,26 @@ def test_the_form_of_a_hook_that_a_subclass_leaves_out_does_not_run_without_it(m
     pay, paid = payments()
     with pytest.raises(AgentConfigError, match=f"Strict overrides {other} but not {used}"):
         Plain(mode, build(PAY, strict(lambda *_: True), tools=[pay], factory=factory)).send("付款")
+    assert paid == []
+
+
+def test_nor_does_that_of_one_of_langchains_guards():
+    strict = type("Strict", (ToolRetryMiddleware,), {"wrap_tool_call": lambda *_: 1 / 0})
+    with pytest.raises(AgentConfigError, match="Strict overrides wrap_tool_call but not"):
+        Plain("ainvoke", build(PAY, strict(), tools=[payments()[0]])).send("付款")
+
+
+def test_a_rule_that_lacks_its_servers_prefix_is_refused():
+    pay, paid = payments()
+    tools, approval = [pay.model_copy(update={"name": "bank_pay"})], pack.ApprovalMiddleware("pay")
+    agent = build(
+        [tool_call("bank_pay", amount=5)],
+        approval,
+        tools=tools,
+        factory=langchain.agents.create_agent,
+    )
+    with pytest.raises(AgentConfigError, match="Did you mean 'bank_pay'"):
+        Plain("invoke", agent).send("付款")
     assert paid == []
 
 

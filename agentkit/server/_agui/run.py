@@ -177,7 +177,7 @@ class Run(StreamingResponse):
         if is_refused_request(error):
             code, text = "run_refused", "The model's service refused this turn. Say something else."
         elif getattr(error, "retry_in", None) is not None:
-            text = "The call is approved but has not run yet. It will; do not ask for it again."
+            text = "The call is approved but cannot run yet. Continue the run later, and it will."
         elif has_acted:
             text = "The run failed partway. What it has done stands, so do not ask for it again."
         elif getattr(error, "is_retryable", True) is False:
