@@ -19,6 +19,7 @@ from agentkit._ledger import Ledger
 from agentkit._model_calls import refuse_model_call
 from agentkit._options import Placement
 from agentkit.hitl._conversation import Conversation
+from agentkit.hitl._listing import alist_threads, list_threads
 
 __all__ = [
     "AgentConfigError",
@@ -34,8 +35,10 @@ __all__ = [
     "Placement",
     "StaleAnswerError",
     "ThreadBusyError",
+    "alist_threads",
     "create_agent",
     "create_middleware",
     "current_call",
+    "list_threads",
     "refuse_model_call",
 ]

@@ -18,6 +18,9 @@ from agentkit._errors import AgentConfigError, HookMistakeError
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 
 
+MAX_PAGE = 1_000
+
+
 def is_plain_function(value: object, *, takes: int | None = None) -> bool:
     """Whether `value` is callable and not async, with `takes` positional arguments if given."""
     if not callable(value) or inspect.iscoroutinefunction(value):

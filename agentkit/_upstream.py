@@ -73,6 +73,10 @@ def is_an_agent(graph: Graph) -> bool:
     return metadata.get("ls_integration") == "langchain_create_agent"
 
 
+def input_keys(graph: Any) -> set[str]:
+    return set(graph.builder.schemas[graph.builder.input_schema])
+
+
 def is_hook_node(name: str) -> bool:
     return name.endswith(_HOOK_NODES)
 

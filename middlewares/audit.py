@@ -32,6 +32,7 @@ from .. import _upstream as upstream
 from .._calls.call import Call, current_run
 from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, LimitExceededError, logger
+from .._ledger.store import ThreadStore
 from .._messages import (
     ToolResult,
     latest_calls,
@@ -68,11 +69,17 @@ def _thread_id() -> str | None:
     return None if thread_id is None else str(thread_id)
 
 
+def _store() -> ThreadStore | None:
+    """A plain run has no user."""
+    return conversation.store if (conversation := current_run()) else None
+
+
 @dataclass(frozen=True)
 class Stopwatch:
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     thread_id: str | None = field(default_factory=_thread_id)
     agent: str | None = field(default_factory=upstream.running_agent_name)
+    store: ThreadStore | None = field(default_factory=_store)
     _counter: float = field(default_factory=time.perf_counter)
 
     def entry(self, entry_id: str, kind: str, status: str, **details: Any) -> Entry:
@@ -80,6 +87,8 @@ class Stopwatch:
             "id": entry_id,
             "time": self.started.isoformat(timespec="milliseconds"),
             "thread_id": self.thread_id,
+            "user": self.store and self.store.user,
+            "tenant": self.store and self.store.tenant,
             "agent": self.agent,
             "kind": kind,
             "status": status,
@@ -562,9 +571,20 @@ REFUSES_MODEL_CALLS = Placement(
 def entries_outside_a_run(layers: Any, call: Call, result: Any, state: Any) -> Steps[list[Entry]]:
     """For a result that is written straight to state. An audit among `layers` gives its options."""
     layer = next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
-    update = {"audit": [layer._entry(call, Stopwatch(thread_id=call.record.thread_id), result)]}
+    update = {
+        "audit": [
+            layer._entry(call, Stopwatch(thread_id=call.record.thread_id, store=call.store), result)
+        ]
+    }
     yield from layer._record(update, state)
     return update["audit"]
+
+
+def send_unsent(layers: Any, state: Mapping[str, Any]) -> Steps[bool]:
+    """Returns whether the sink of an audit among `layers` now has all of the trail."""
+    unsent = [entry for entry in state.get("audit", ()) if _UNSENT in entry]
+    layer = next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
+    return len((yield from layer._resend(unsent))) == len(unsent)
 
 
 def _is_pause(error: Exception) -> bool:

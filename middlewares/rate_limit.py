@@ -15,6 +15,7 @@ from langgraph.errors import GraphInterrupt
 
 from .. import _options as options
 from .. import _upstream as upstream
+from .._calls.call import current_tenant
 from .._calls.current_call import current_call
 from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError, AgentKitError, missing_extra
@@ -131,7 +132,12 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _take_turn(self, task: str, context: Any) -> float:
         """Count a call and return 0, or else the seconds until there may be room for it."""
         caller = options.caller_id(self._key, context, f"{self.name}'s key") if self._key else ""
-        count = (self._limit, "agentkit", f"{self.name}/{caller}")
+        tenant = self._key and current_tenant()
+        count = (
+            self._limit,
+            f"agentkit{tenant!r}" if tenant else "agentkit",
+            f"{self.name}/{caller}",
+        )
         if self._storage.get(task):
             self._storage.clear(task)
             return 0

@@ -18,6 +18,7 @@ from langgraph.cache.memory import InMemoryCache
 from langgraph.errors import GraphInterrupt
 
 from .._calls.arguments import Parameters
+from .._calls.call import current_tenant
 from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import logger
 from .._messages import message_in
@@ -106,13 +107,15 @@ class ToolCacheMiddleware(WrapsToolCalls):
 
     def _caller(self, request: ToolCallRequest, tool: BaseTool) -> list[str] | None:
         """Calls share results only if this is the same. `None` shares with nobody."""
+        tenant = ["tenant", name] if (name := current_tenant()) else []
         if callable(self._scope):
-            return ["id", caller_id(self._scope, request.runtime.context, f"{self.name}'s scope")]
+            caller = caller_id(self._scope, request.runtime.context, f"{self.name}'s scope")
+            return [*tenant, "id", caller]
         if self._scope == "everyone":
-            return []
+            return tenant
         try:
             known = _known_of_the_caller(request, tool)
-            return known and ["thread", BaseCache.serde.dumps_typed(known)[1].hex()]
+            return known and [*tenant, "thread", BaseCache.serde.dumps_typed(known)[1].hex()]
         except TypeError:
             logger.warning("%s cannot compare this run's context. Give it a scope.", self.name)
             return None

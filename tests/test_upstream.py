@@ -837,6 +837,10 @@ def test_every_assumption_is_tested_here():
     assert {name for name in names if f"up.{name}" not in source} == only_types
 
 
+def test_an_agent_takes_its_input_keys_and_no_private_one():
+    assert up.input_keys(approving()) == {"messages"}
+
+
 class TestSeeingInnerModels:
     def test_a_task_knows_its_node_and_what_it_hands_down(self):
         seen, handler = [], BaseCallbackHandler()

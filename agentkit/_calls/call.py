@@ -184,6 +184,10 @@ def current_run() -> Run | None:
     return cast("Run | None", get_config()["configurable"].get(RUN_KEY))
 
 
+def current_tenant() -> str | None:
+    return run.store.tenant if (run := current_run()) else None
+
+
 def mark_model_calls(*, aside: bool) -> None:
     """Tell a `Conversation`'s stream whether this task's next model calls are the answer."""
     if current_run():

@@ -23,7 +23,7 @@ from agentkit._inbox.reviews import (
 )
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
-from agentkit._options import accepts, is_count, require
+from agentkit._options import MAX_PAGE, accepts, is_count, require
 from agentkit._steps import Steps, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
@@ -33,7 +33,6 @@ from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, ThreadView
 
-MAX_PAGE = 1_000
 MAX_NAME = 200
 # After the first try, which is at once.
 _SECONDS_BEFORE_EACH_RETRY = (10, 60, 300, 1_800, 7_200)
@@ -312,6 +311,8 @@ class Inbox:
                     yield from send_notifications(self._reviews, self._notify, self._remind_every)
             finally:
                 yield blocking(lock.release)
+        given = {"agent": self._agent.get_name(), "is_silent": not self._notify}
+        yield blocking(lambda: self._reviews.store("").database.write(sql.DROP_DELETED, given))
 
     def _expire(self) -> None:
         """A review closes on time even if its thread is busy, or keeps failing."""
@@ -437,7 +438,7 @@ class Inbox:
         store.row.due_at, store.row.tries = None, 0
 
     def _thread(self, thread_id: str) -> Thread:
-        return Thread(self._agent, thread_id, self._ledger, context=None, user=None)
+        return Thread(self._agent, thread_id, self._ledger)
 
     def _roles_of(self, by: object) -> Steps[set[str]]:
         if not _is_a_name(by):

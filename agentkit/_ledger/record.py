@@ -296,6 +296,8 @@ class CallRecord:
     """Zero until it is stored."""
     agent: str = ""
     user: str | None = None
+    tenant: str | None = None
+    """Read from its row, and not stored with the rest."""
     name: str = ""
     proposed_args: dict[str, Any] | None = None
     tool_call_id: str | None = None
@@ -399,6 +401,23 @@ class CallRecord:
         """The thread no longer has the call, so there is nobody to tell."""
         self.cancel()
         self.finish()
+
+    def last_word(self) -> "CallRecord | None":
+        """What outlasts its thread until a sweep has told staff that their review is closed."""
+        if not ((review := self.for_staff) and review.events and review.status == "withdrawn"):
+            return None
+        bare = Question(id=review.id, kind="review", asked={"name": self.name, "args": {}})
+        bare.seats, bare.asked_at = review.seats, review.asked_at
+        bare.close("withdrawn")
+        bare.events = review.events[-1:]
+        return CallRecord(
+            thread_id=self.thread_id,
+            key=uuid4().hex,
+            place="deleted",
+            name=self.name,
+            questions=[bare],
+            is_done=True,
+        )
 
     def outcome_of(self, review: Question) -> str | None:
         if review.is_open or review.is_passed_on:

@@ -48,21 +48,36 @@ CREATE TABLE agentkit_notes (
     thread_id TEXT, topic TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
     PRIMARY KEY (thread_id, topic, id));
 INSERT INTO agentkit_notes SELECT thread_id, 'summary', id, encoding, value FROM agentkit_summaries;
-DROP TABLE agentkit_summaries
+DROP TABLE agentkit_summaries;
+ALTER TABLE agentkit_threads ADD COLUMN language TEXT;
+DROP INDEX agentkit_threads_newest;
+DROP INDEX agentkit_threads_owner;
+CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at, thread_id);
+CREATE INDEX agentkit_threads_tenant ON agentkit_threads (agent, tenant, updated_at, thread_id)
+    WHERE tenant IS NOT NULL;
+CREATE INDEX agentkit_threads_owner
+    ON agentkit_threads (agent, coalesce(tenant, ''), owner, updated_at, thread_id);
+CREATE INDEX agentkit_calls_deleted ON agentkit_calls (agent) WHERE place = 'deleted'
 """
 
 # A thread's row. While sweeps owe it a run, it keeps the name of the agent that was running.
 LOCK = """
     INSERT INTO agentkit_threads AS t
-        (thread_id, agent, owner, has_context, worker, token, locks, updated_at)
-    VALUES (:thread_id, :agent, :user, :has_context, :worker, :token, 1, :now)
+        (thread_id, agent, tenant, owner, language, has_context, worker, token, locks, updated_at)
+    VALUES (:thread_id, :agent, :tenant, :user, :language, :has_context, :worker, :token, 1, :now)
     ON CONFLICT (thread_id) DO UPDATE SET
         previous_worker = t.worker, worker = excluded.worker, token = excluded.token,
         locks = t.locks + 1, owner = coalesce(t.owner, excluded.owner),
+        language = coalesce(excluded.language, t.language),
         has_context = t.has_context OR excluded.has_context,
         agent = CASE WHEN t.due_at IS NULL AND t.worker IS NULL THEN excluded.agent ELSE t.agent END
-    WHERE (:force OR t.worker IS NULL OR is_gone(t.worker))
-        AND coalesce(t.owner = excluded.owner, TRUE) AND t.old_format IS NULL"""
+    WHERE (:force OR t.worker IS NULL OR is_gone(t.worker)) AND t.old_format IS NULL
+        AND coalesce(t.owner = excluded.owner, TRUE)
+        AND coalesce(t.tenant = excluded.tenant, t.tenant IS NULL OR excluded.owner IS NULL)"""
+GIVE_TO_TENANT = [
+    f"UPDATE agentkit_{table} SET tenant = :tenant WHERE thread_id = :thread_id"
+    for table in ("threads", "calls", "history")
+]
 _MINE = "thread_id = :thread_id AND token = :token AND NOT is_gone(worker)"
 _STATE = """
     locks = :locks, due_at = :due_at, tries = :tries, intent = :intent,
@@ -75,6 +90,16 @@ ADD_THREAD = """
     INSERT INTO agentkit_threads (thread_id, agent, updated_at) VALUES (:thread_id, :agent, :now)
     ON CONFLICT DO NOTHING"""
 
+_THREADS = """
+    SELECT t.*, is_waiting OR EXISTS (SELECT 1 FROM agentkit_calls c
+        WHERE c.thread_id = t.thread_id AND is_live AND coalesce(open_id, c.due_at) IS NOT NULL
+    ) AS waiting
+    FROM agentkit_threads t WHERE agent = :agent AND {} AND (updated_at, thread_id) < (:time, :id)
+    ORDER BY updated_at DESC, thread_id DESC LIMIT :limit"""
+THREADS = _THREADS.format("TRUE")
+THREADS_OF_TENANT = _THREADS.format("tenant = :tenant")
+THREADS_OF_USER = _THREADS.format("coalesce(tenant, '') = :tenant AND owner = :user")
+
 # A thread's row with some of its calls, in one round trip.
 _READ = """
     SELECT t.*, coalesce(is_gone(t.worker), TRUE) AS is_free, c.version, c.encoding, c.value
@@ -83,6 +108,7 @@ _READ = """
 READ_LIVE = _READ.format("c.is_live")
 READ_KEYS = _READ.format("c.key IN :keys OR c.place IN :keys OR c.place IS NULL")
 READ_REMEMBERED = _READ.format("c.is_remembered")
+READ_TO_NOTIFY = _READ.format("c.notify_at IS NOT NULL")
 READ_ALL = _READ.format("TRUE")
 
 # A caller that has taken the lock writes only while it holds it. Others go by the version alone.
@@ -91,9 +117,10 @@ _CALL = """
     place, version, agent, name, is_live, is_remembered, open_kind, open_id, open_revision,
     asked_at, due_at, notify_at, encoding, value"""
 _VALUES = ", ".join(f":{column.strip()}" for column in _CALL.split(","))
+_TENANT = "(SELECT tenant FROM agentkit_threads WHERE thread_id = :thread_id)"
 ADD_CALL = f"""
-    INSERT INTO agentkit_calls (thread_id, key, {_CALL})
-    SELECT :thread_id, :key, {_VALUES} WHERE {_FENCE} ON CONFLICT DO NOTHING"""
+    INSERT INTO agentkit_calls (thread_id, key, tenant, {_CALL})
+    SELECT :thread_id, :key, {_TENANT}, {_VALUES} WHERE {_FENCE} ON CONFLICT DO NOTHING"""
 CHANGE_CALL = f"""
     UPDATE agentkit_calls SET ({_CALL}) = ({_VALUES})
     WHERE thread_id = :thread_id AND key = :key AND version = :version - 1 AND {_FENCE}"""
@@ -102,14 +129,18 @@ ERASE = [
     for table in ("agentkit_calls", "agentkit_history", "agentkit_notes")
 ]
 
+DROP_DELETED = """
+    DELETE FROM agentkit_calls
+    WHERE agent = :agent AND place = 'deleted' AND (notify_at IS NULL OR :is_silent)"""
+
 # An index of closed questions: a row for each reviewer, and one with '' for all. It is written
 # just before the call's row, and an entry counts only if that row agrees.
 ADD_HISTORY = """
     INSERT INTO agentkit_history (thread_id, question_id, closed_at, reviewer, key, revision,
-        agent, kind, name, decision, decided_at)
+        agent, tenant, kind, name, decision, decided_at)
     SELECT :thread_id, :question_id, :closed_at, :reviewer, :key, :revision,
-        :agent, :kind, :name, :decision, :decided_at
-    WHERE EXISTS (SELECT 1 FROM agentkit_threads WHERE thread_id = :thread_id)
+        :agent, tenant, :kind, :name, :decision, :decided_at
+    FROM agentkit_threads WHERE thread_id = :thread_id
     ON CONFLICT DO NOTHING"""
 
 ADD_RECEIPT = f"""
@@ -127,7 +158,7 @@ KEEP_NOTE = f"""
 READ_NOTES = "SELECT * FROM agentkit_notes WHERE thread_id = :thread_id AND topic = :topic"
 
 # One agent's calls, across threads.
-_CALLS = "SELECT c.thread_id, c.version, c.encoding, c.value"
+_CALLS = "SELECT c.thread_id, c.tenant, c.version, c.encoding, c.value"
 _CLOSED = "agentkit_history h JOIN agentkit_calls c ON c.thread_id = h.thread_id AND c.key = h.key"
 FIND = f"""
     {_CALLS} FROM agentkit_calls c WHERE c.open_id = :id OR c.open_revision = :id

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 from langgraph.types import Interrupt
@@ -48,7 +48,16 @@ def database_of(ledger: Any, saver: Any) -> "Database":
 def load_record(row: Any, saver: Any) -> CallRecord:
     stored = saver.serde.loads_typed((row.encoding, row.value))
     questions = [Question(**each) for each in stored.pop("questions")]
-    return CallRecord(**stored, questions=questions)
+    return CallRecord(**stored | {"tenant": row.tenant}, questions=questions)
+
+
+class Caller(NamedTuple):
+    """With neither a user nor a tenant, it is the application itself."""
+
+    user: str | None = None
+    tenant: str | None = None
+    language: str | None = None
+    has_context: bool = False
 
 
 @dataclass
@@ -74,12 +83,12 @@ class ThreadStore:
     """
 
     def __init__(
-        self, ledger: Any, saver: Any, thread_id: str, agent: str = "", user: str | None = None
+        self, ledger: Any, saver: Any, thread_id: str, agent: str = "", caller: Caller | None = None
     ) -> None:
         self.ledger, self.saver, self.thread_id = ledger, saver, thread_id
-        self.agent, self.user = agent, user
-        self.has_context = False
-        """Whether this caller, or any before it, has had a runtime context."""
+        self.agent = agent
+        self.user, self.tenant, self.language, self.has_context = caller or Caller()
+        """The caller's, until the row has been read. Then they are the thread's."""
         self.row = ThreadRow()
         self.records: dict[str, CallRecord] = {}
         """Those that have been read or written, by key."""
@@ -124,7 +133,7 @@ class ThreadStore:
 
     def _take(self, force: bool, *, last: bool = False) -> bool:
         worker, token, started = self.database.join(), secrets.randbits(62) + 1, time.monotonic()
-        given = {name: getattr(self, name) for name in ("agent", "user", "has_context")}
+        given = {name: getattr(self, name) for name in ("agent", *Caller._fields)}
         given |= {"worker": worker.number, "force": force}
         is_taken = True  # until the database says otherwise
         try:
@@ -146,6 +155,10 @@ class ThreadStore:
         self._confirmed_at, self._locked_at = started, time.monotonic()
         self.row = ThreadRow(**{each.name: getattr(row, each.name) for each in fields(ThreadRow)})
         self.row.is_waiting = bool(row.is_waiting)
+        if self.tenant and not row.tenant:
+            with self.database.transaction():
+                for statement in sql.GIVE_TO_TENANT:
+                    self._write(statement, {"tenant": self.tenant})
         if row.previous_worker:
             time.sleep(1.5 * TRUSTED_SECONDS)
             self.row.due_at = row.due_at if row.tries else timestamp()
@@ -205,7 +218,10 @@ class ThreadStore:
             return self.read(statement, keys)
         if row.owner and self.user not in (None, row.owner):
             raise NotAllowedError(f"Thread {self.thread_id!r} belongs to another user.")
+        if row.tenant and (self.user or self.tenant) and self.tenant != row.tenant:
+            raise NotAllowedError(f"Thread {self.thread_id!r} belongs to another tenant.")
         self.user, self.is_free = row.owner or self.user, bool(row.is_free)
+        self.tenant, self.language = row.tenant or self.tenant, self.language or row.language
         self.has_context |= bool(row.has_context)
         if not self._worker:
             self.row.intent, self.row.intent_target = row.intent, row.intent_target
@@ -271,6 +287,7 @@ class ThreadStore:
         record.version += 1
         record.agent, record.user = record.agent or self.agent, record.user or self.user
         stored = vars(record) | {"questions": [vars(each) for each in record.questions]}
+        del stored["tenant"]
         encoding, value = self.saver.serde.dumps_typed(stored)
         if entries := _history_of(record, before):
             self.database.write(sql.ADD_HISTORY, *entries)
@@ -291,6 +308,8 @@ class ThreadStore:
             self.save_row()
             for statement in (sql.SEAL_RECEIPTS, *sql.ERASE):
                 self._write(statement, {"thread_hash": self._hash("")})
+            for record in filter(None, [each.last_word() for each in self.matching(bool)]):
+                self.save(record, record)
         self.records, self.row, self.is_erased = {}, ThreadRow(updated_at=timestamp()), True
 
     # What the route remembers for longer than a summarized history does

@@ -1,8 +1,9 @@
 """A thread of an agent, and the safe way to pause and resume it."""
 
+import re
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 from uuid import UUID, uuid4
 
 from langchain_core.messages import BaseMessage, MessageLikeRepresentation, convert_to_messages
@@ -11,28 +12,34 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from agentkit._calls.gate import ledger_in
 from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger, checked_ledger
+from agentkit._ledger.store import Caller
 from agentkit._options import require
 from agentkit._steps import Steps, arun, run
-from agentkit._upstream import Graph, backend_tools, with_subgraphs
+from agentkit._text import did_you_mean
+from agentkit._upstream import Graph, backend_tools, input_keys, with_subgraphs
 from agentkit.hitl._running import acall, astream, call, stream
 from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, PendingCall, Turn
 from agentkit.middlewares.client_tool import Definition, read_definitions
 
 _MAX_THREAD_ID_CHARACTERS = 512
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_NOT_STATE = {"messages", "client_tools", "audit"}
+State: TypeAlias = Mapping[str, Any] | None
 Messages: TypeAlias = str | BaseMessage | Sequence[MessageLikeRepresentation]
 ClientTools: TypeAlias = Sequence[Mapping[str, Any]] | None
 
 
-Stream: TypeAlias = Generator[BaseMessage | Turn, None, None]
-AsyncStream: TypeAlias = AsyncGenerator[BaseMessage | Turn, None]
+Stream: TypeAlias = Generator[BaseMessage | Turn | Any, None, None]
+AsyncStream: TypeAlias = AsyncGenerator[BaseMessage | Turn | Any, None]
 
 
 class Conversation:
     """One thread of an agent. It keeps nothing between calls, so any process can make its own.
 
     Methods that start with `a` are async twins. The `stream_` methods yield the model's
-    `AIMessageChunk`s and the tools' `ToolMessage`s as they come, and last of all the `Turn`.
+    `AIMessageChunk`s and the tools' `ToolMessage`s as they come, and last of all the `Turn`. With
+    `progress=True` they also yield what tools give their stream writer.
     While one caller runs a thread, others get `ThreadBusyError`.
 
     Args:
@@ -43,6 +50,9 @@ class Conversation:
         user: Whose thread it is, from their first use of it. Any other gets `NotAllowedError`.
             With none, the caller is the application itself. A rule with `reviewers` needs a
             user, and never lets them decide.
+        tenant: The company or workspace that the thread belongs to, from its first use. A caller
+            with another, or with a `user` and none, gets `NotAllowedError`.
+        language: `"en"` or `"zh"`, for agentkit's own texts. Default: the thread's, or English.
 
     Example:
         ```python
@@ -61,28 +71,37 @@ class Conversation:
         ledger: Ledger | None = None,
         context: Any = None,
         user: str | None = None,
+        tenant: str | None = None,
+        language: Literal["en", "zh"] | None = None,
     ) -> None:
         ledger, name = ledger_of(agent, ledger), checked_thread_id(thread_id)
-        is_a_name = isinstance(user, str) and user.strip() and "\0" not in user
-        require(user is None or is_a_name, "Conversation's user", "a name, as text")
+        require(language in (None, "en", "zh"), "Conversation's language", '"en" or "zh"')
+        user, tenant = checked_name(user, "user"), checked_name(tenant, "tenant")
         self._agent = agent
-        self._open = partial(Thread, agent, name, ledger, context, user)
+        self._open = partial(Thread, agent, name, ledger, context, Caller(user, tenant, language))
 
-    def send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
+    def send(
+        self, text_or_messages: Messages, client_tools: ClientTools = None, *, state: State = None
+    ) -> Turn:
         """Run the agent on a new message, first cancelling anything that is still open.
 
         Args:
             text_or_messages: The user's text, a message, or a list of messages.
             client_tools: Replaces the thread's client tools; `[]` removes them, `None` keeps them.
+            state: Other input keys of the agent, to go in with the message.
 
         Raises:
             NotAllowedError: The run is paused for review by staff. Nothing was changed.
         """
-        return call(*self._send(text_or_messages, client_tools))
+        return call(*self._send(text_or_messages, client_tools, state))
 
     def pending(self) -> list[PendingCall]:
         """The open questions, in the model's call order. This only reads."""
-        return run(self._open().pending())
+        return self.read().pending
+
+    def read(self) -> Turn:
+        """The thread as it stands. This runs nothing and takes no lock."""
+        return run(self._open().read())
 
     def resume(self, *answers: Answer) -> Turn:
         """Answer some or all of the open questions, and run on.
@@ -105,6 +124,17 @@ class Conversation:
                 approved call that is running becomes unknown, and the old run can do no more.
         """
         return call(thread := self._open(), thread.cancel(force=force))
+
+    def withdraw(self, review_id: str) -> Turn:
+        """Withdraw one review, approved or not, and leave all else that is open.
+
+        Args:
+            review_id: That of a `Review`, or the `id` of a pending call that has `reviewers`.
+
+        Raises:
+            StaleAnswerError: Its call has started, or the review has ended in another way.
+        """
+        return call(thread := self._open(), thread.withdraw(review_id))
 
     def recover(self) -> Turn:
         """Continue a run that a crash or an error cut short. On any other thread it only reads."""
@@ -139,13 +169,19 @@ class Conversation:
         """Ask again before the tool `name`, or before any, though an approval was remembered."""
         call(thread := self._open(), thread.forget(name))
 
-    async def asend(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Turn:
+    async def asend(
+        self, text_or_messages: Messages, client_tools: ClientTools = None, *, state: State = None
+    ) -> Turn:
         """`send`, for async code."""
-        return await acall(*self._send(text_or_messages, client_tools))
+        return await acall(*self._send(text_or_messages, client_tools, state))
 
     async def apending(self) -> list[PendingCall]:
         """`pending`, for async code."""
-        return await arun(self._open().pending())
+        return (await self.aread()).pending
+
+    async def aread(self) -> Turn:
+        """`read`, for async code."""
+        return await arun(self._open().read())
 
     async def aresume(self, *answers: Answer) -> Turn:
         """`resume`, for async code."""
@@ -154,6 +190,10 @@ class Conversation:
     async def acancel(self, *, force: bool = False) -> Turn:
         """`cancel`, for async code."""
         return await acall(thread := self._open(), thread.cancel(force=force))
+
+    async def awithdraw(self, review_id: str) -> Turn:
+        """`withdraw`, for async code."""
+        return await acall(thread := self._open(), thread.withdraw(review_id))
 
     async def arecover(self) -> Turn:
         """`recover`, for async code."""
@@ -175,41 +215,82 @@ class Conversation:
         """`forget`, for async code."""
         await acall(thread := self._open(), thread.forget(name))
 
-    def stream_send(self, text_or_messages: Messages, client_tools: ClientTools = None) -> Stream:
+    def stream_send(
+        self,
+        text_or_messages: Messages,
+        client_tools: ClientTools = None,
+        *,
+        state: State = None,
+        progress: bool = False,
+    ) -> Stream:
         """`send`, yielding chunks and tool results as they come, and then the `Turn`."""
-        return stream(*self._send(text_or_messages, client_tools))
+        return stream(*self._send(text_or_messages, client_tools, state, progress))
 
-    def stream_resume(self, *answers: Answer) -> Stream:
+    def stream_resume(self, *answers: Answer, progress: bool = False) -> Stream:
         """`resume`, yielding chunks and tool results as they come, and then the `Turn`."""
-        return stream(thread := self._open(), thread.resume(answers))
+        return stream(thread := self._streaming(progress), thread.resume(answers))
 
-    def stream_recover(self) -> Stream:
+    def stream_recover(self, *, progress: bool = False) -> Stream:
         """`recover`, yielding chunks and tool results as they come, and then the `Turn`."""
-        return stream(thread := self._open(), thread.recover())
+        return stream(thread := self._streaming(progress), thread.recover())
 
     def astream_send(
-        self, text_or_messages: Messages, client_tools: ClientTools = None
+        self,
+        text_or_messages: Messages,
+        client_tools: ClientTools = None,
+        *,
+        state: State = None,
+        progress: bool = False,
     ) -> AsyncStream:
         """`stream_send`, for `async for`."""
-        return astream(*self._send(text_or_messages, client_tools))
+        return astream(*self._send(text_or_messages, client_tools, state, progress))
 
-    def astream_resume(self, *answers: Answer) -> AsyncStream:
+    def astream_resume(self, *answers: Answer, progress: bool = False) -> AsyncStream:
         """`stream_resume`, for `async for`."""
-        return astream(thread := self._open(), thread.resume(answers))
+        return astream(thread := self._streaming(progress), thread.resume(answers))
 
-    def astream_recover(self) -> AsyncStream:
+    def astream_recover(self, *, progress: bool = False) -> AsyncStream:
         """`stream_recover`, for `async for`."""
-        return astream(thread := self._open(), thread.recover())
+        return astream(thread := self._streaming(progress), thread.recover())
 
-    def _send(self, messages: Messages, client_tools: ClientTools) -> tuple[Thread, Steps[Turn]]:
+    def _send(
+        self, messages: Messages, client_tools: ClientTools, state: State, progress: bool = False
+    ) -> tuple[Thread, Steps[Turn]]:
+        thread = self._streaming(progress)
+        return thread, thread.send(partial(graph_input, self._agent, messages, client_tools, state))
+
+    def _streaming(self, progress: bool) -> Thread:
         thread = self._open()
-        return thread, thread.send(partial(graph_input, self._agent, messages, client_tools))
+        thread.as_progress = (lambda written: written) if progress else None
+        return thread
+
+
+def checked_name(name: object, role: str) -> str | None:
+    is_a_name = isinstance(name, str) and name.strip() and not _UNSTORABLE.search(name)
+    require(name is None or is_a_name, role, "a name, as text with no NUL or half an emoji")
+    return cast("str | None", name)
+
+
+def checked_state(agent: Graph, state: object) -> dict[str, Any]:
+    """LangGraph would drop a key that it does not take, in silence."""
+    require(isinstance(state, Mapping), "state", "a dict of the agent's input keys")
+    given, takes = dict(cast("Mapping[str, Any]", state)), input_keys(agent) - _NOT_STATE
+    if unknown := sorted(map(str, given.keys() - takes)):
+        raise AgentConfigError(
+            f"The agent takes no input key {unknown[0]!r}.{did_you_mean(unknown[0], takes)} "
+            f"Declare it in its state_schema; it takes {sorted(takes)}."
+        )
+    return given
 
 
 def checked_thread_id(thread_id: object) -> str:
     name = str(thread_id) if isinstance(thread_id, str | int | UUID) else ""
-    expected = f"text of 1 to {_MAX_THREAD_ID_CHARACTERS} characters, none of them NUL"
-    require(0 < len(name) <= _MAX_THREAD_ID_CHARACTERS and "\0" not in name, "thread_id", expected)
+    expected = f"text of 1 to {_MAX_THREAD_ID_CHARACTERS} characters, none NUL or half an emoji"
+    require(
+        0 < len(name) <= _MAX_THREAD_ID_CHARACTERS and not _UNSTORABLE.search(name),
+        "thread_id",
+        expected,
+    )
     return name
 
 
@@ -223,7 +304,9 @@ def ledger_of(agent: Graph, given: Ledger | None) -> Ledger | None:
     return checked_ledger(given) or ledger_in(*(each.channels for each in with_subgraphs(agent)))
 
 
-def graph_input(agent: Graph, given: Messages, client_tools: ClientTools) -> dict[str, Any]:
+def graph_input(
+    agent: Graph, given: Messages, client_tools: ClientTools, state: State
+) -> dict[str, Any]:
     # A tuple is LangChain's (role, text) form of one message.
     is_one = isinstance(given, str | BaseMessage | Mapping) or not isinstance(given, Iterable)
     is_pair = isinstance(given, tuple) and all(isinstance(part, str) for part in given)
@@ -239,7 +322,8 @@ def graph_input(agent: Graph, given: Messages, client_tools: ClientTools) -> dic
     messages = [m if m.id else m.model_copy(update={"id": str(uuid4())}) for m in messages]
     definitions = None if client_tools is None else checked_client_tools(agent, client_tools)
     is_declared = definitions is not None and "client_tools" in agent.channels
-    return {"messages": messages, **({"client_tools": definitions} if is_declared else {})}
+    more = {} if state is None else checked_state(agent, state)
+    return {"messages": messages, **more, **({"client_tools": definitions} if is_declared else {})}
 
 
 def checked_client_tools(agent: Graph, client_tools: object) -> list[Definition]:

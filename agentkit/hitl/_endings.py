@@ -12,7 +12,7 @@ from agentkit import _marks as marks
 from agentkit import _upstream as upstream
 from agentkit._calls.call import CANCELLED_OPEN, CANCELLED_UNRUN, IN_REVIEW, Call, Origin
 from agentkit._ledger.record import CallRecord
-from agentkit._messages import error_message, latest_calls
+from agentkit._messages import error_message, latest_calls, message_in
 from agentkit._steps import Steps
 from agentkit._text import plain
 from agentkit.hitl._view import GraphState, ThreadView
@@ -84,17 +84,22 @@ def delivery_messages(record: CallRecord) -> list[Any]:
 
 def told_without_a_run(record: CallRecord, view: ThreadView) -> Steps[dict[str, Any]]:
     """The state update for a workflow, which has no turn of the model to start."""
-    messages, graph = delivery_messages(record), view.top.graph
-    origin = Origin.of(record.thread_id, messages, messages[-1].tool_calls)
+    messages, graph = delivery_messages(record) if record.detached else [], view.top.graph
+    if messages:
+        origin = Origin.of(record.thread_id, messages, messages[-1].tool_calls)
+    else:
+        args = record.proposed_args or {}
+        origin = Origin(record.key, ToolCall(name=record.name, args=args, id=record.tool_call_id))
     call = Call(ExecutionInfo("", "", ""), origin, None, view.store)
-    result: Any = call.refusal() or call.close(IN_REVIEW, "This agent cannot run the call.")
+    call.agent = (graph.config or {}).get("metadata", {}).get("lc_agent_name")
+    result: Any = call.ending() or call.close(IN_REVIEW, "This agent cannot run the call.")
+    result = message_in(result, ...) or call.close("ok", "It ran.", failed=False)
     result.id = str(uuid4())
-    layers = (
-        each
-        for g in upstream.with_subgraphs(graph)
-        for each in upstream.layers_in(g.channels).values()
-    )
-
-    entries = yield from entries_outside_a_run(layers, call, result, view.top.values)
+    entries = yield from entries_outside_a_run(layers_of(graph), call, result, view.top.values)
     update = {"messages": [*messages, result], "audit": entries}
     return {key: value for key, value in update.items() if key in graph.channels}
+
+
+def layers_of(graph: upstream.Graph) -> list[Any]:
+    graphs = upstream.with_subgraphs(graph)
+    return [layer for each in graphs for layer in upstream.layers_in(each.channels).values()]

@@ -221,6 +221,7 @@ class RunGraph:
     view: ThreadView
     input: Any
     options: dict[str, Any]
+    as_progress: Callable[[Any], Any] | None
 
     def start(self, method: str, **more: Any) -> Any:
         view, handlers = self.view, list[Any]()
@@ -235,7 +236,16 @@ class RunGraph:
         self.options["config"]["metadata"] = {_OWNER_KEY: id(self)}
         return getattr(graph, method)(self.input, **self.options, **more)
 
-    def is_for_the_user(self, namespace: tuple[str, ...], part: Any) -> bool:
+    def parts(self, method: str) -> Any:
+        modes = ["messages", "custom"] if self.as_progress else ["messages"]
+        return self.start(method, stream_mode=modes, subgraphs=True)
+
+    def shown(self, namespace: tuple[str, ...], mode: str, part: Any) -> list[Any]:
+        if mode == "custom" and self.as_progress:
+            return [self.as_progress(part)]
+        return [part[0]] if self._is_for_the_user(namespace, part) else []
+
+    def _is_for_the_user(self, namespace: tuple[str, ...], part: Any) -> bool:
         """Leave out sub-agents, and the models that tools and hooks call for themselves."""
         message, metadata = part
         node = metadata.get("langgraph_node", "")
@@ -260,9 +270,8 @@ def stream(thread: Any, steps: Steps[T]) -> Generator[BaseMessage | T, None, Non
     def carry_out(step: Any) -> Steps[Any]:
         if not isinstance(step, RunGraph):
             return step.blocking()
-        parts: Any = step.start("stream", stream_mode="messages", subgraphs=True)
-        with closing(parts):
-            yield from (part[1][0] for part in parts if step.is_for_the_user(*part))
+        with closing(step.parts("stream")) as parts:
+            yield from (item for part in parts for item in step.shown(*part))
         return None
 
     try:
@@ -277,11 +286,10 @@ async def acall(thread: Any, steps: Steps[T], emit: Callable[[Any], object] | No
         if emit is None:
             await step.start("ainvoke")
             return
-        parts: Any = step.start("astream", stream_mode="messages", subgraphs=True)
-        async with aclosing(parts):
+        async with aclosing(step.parts("astream")) as parts:
             async for part in parts:
-                if step.is_for_the_user(*part):
-                    emit(part[1][0])
+                for item in step.shown(*part):
+                    emit(item)
 
     async def work() -> T:
         try:
@@ -299,11 +307,11 @@ async def acall(thread: Any, steps: Steps[T], emit: Callable[[Any], object] | No
 
 
 async def astream(thread: Any, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:
-    messages: asyncio.Queue[BaseMessage | None] = asyncio.Queue()
+    messages: asyncio.Queue[Any] = asyncio.Queue()
     task = start_task(acall(thread, steps, messages.put_nowait))
-    task.add_done_callback(lambda _: messages.put_nowait(None))
+    task.add_done_callback(messages.put_nowait)
     try:
-        while (message := await messages.get()) is not None:
+        while (message := await messages.get()) is not task:
             yield message
         yield task.result()
     finally:

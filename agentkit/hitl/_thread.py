@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from datetime import datetime
 from typing import Any, Literal, TypeAlias
 
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
@@ -20,7 +21,7 @@ from agentkit._calls.call import RUN_KEY, Abort, Run, could_not_run
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, ThreadBusyError
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, timestamp
-from agentkit._ledger.store import Change, ThreadStore
+from agentkit._ledger.store import Caller, Change, ThreadStore
 from agentkit._messages import turn_of
 from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, Wait, blocking, either
@@ -30,8 +31,9 @@ from agentkit.hitl import _endings as endings
 from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
 from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from
 from agentkit.hitl._running import LOCKS_KEY, LockedSaver, RunGraph
-from agentkit.hitl._types import Answer, PendingCall, Turn
+from agentkit.hitl._types import Answer, Turn
 from agentkit.hitl._view import CLOSING_KEY, DeployedRule, GraphState, Pause, ThreadView
+from agentkit.middlewares.audit import send_unsent
 from agentkit.middlewares.client_tool import Definition
 
 Answers: TypeAlias = Sequence[Answer]
@@ -53,16 +55,23 @@ class Thread:
     """One caller's use of one thread. A driver carries out its steps, and then releases it."""
 
     def __init__(
-        self, agent: Graph, thread_id: str, ledger: Ledger | None, context: Any, user: str | None
+        self,
+        agent: Graph,
+        thread_id: str,
+        ledger: Ledger | None,
+        context: Any = None,
+        caller: Caller | None = None,
     ) -> None:
         self.id, self.context = thread_id, context
-        self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), user)
+        self.store = ThreadStore(ledger, agent.checkpointer, thread_id, agent.get_name(), caller)
         self.store.has_context = context is not None
         self._saver = LockedSaver(agent.checkpointer, self.store)
         self.release = self.store.release
         self.agent = agent.copy({"checkpointer": self._saver})
         self.client_tools: list[Definition] | None = None
         self.page_context: str | None = None
+        self.as_progress: Callable[[Any], Any] | None = None
+        """If set, a stream also gives what this makes of each thing that a tool writes to it."""
         self.has_more_to_do = False
         """Whether its caller goes on after a run, so that a sweep must still find it then."""
         self._delivered: set[str | None] = set()
@@ -74,9 +83,9 @@ class Thread:
         graph_input = yield blocking(read_input)  # first, so that bad input cancels nothing
         return (yield from self.start((yield from self.hold()), graph_input)).turn()
 
-    def pending(self) -> Steps[list[PendingCall]]:
+    def read(self) -> Steps[Turn]:
         yield blocking(self.store.read)
-        return (yield from self.view()).pending
+        return (yield from self.view()).turn()
 
     def resume(self, answers: Answers) -> Steps[Turn]:
         view = yield from self.hold()
@@ -99,6 +108,36 @@ class Thread:
                 view = yield from self.deliver(view, record, closing=True)
         return (yield from self._finish(view)).turn()
 
+    def withdraw(self, review_id: str) -> Steps[Turn]:
+        def withdraw(record: CallRecord) -> None:
+            record.cancel()
+            if not record.for_staff or record.for_staff.status != "withdrawn":
+                raise StaleAnswerError(f"It is too late to withdraw the call to {record.name!r}.")
+
+        view = yield from self.hold()
+        reviews = (
+            (record, record.for_staff) for record in self.store.matching(lambda r: r.is_live)
+        )
+        record = next((r for r, q in reviews if q and review_id in (q.id, q.current_id)), None)
+        if record is None:
+            raise StaleAnswerError(
+                f"Review {shorten(repr(review_id), 80)} cannot be withdrawn: it has ended, or was "
+                "never on this thread."
+            )
+        yield from self.mark()
+        record = yield blocking(self.store.change, record, withdraw)
+        if record.undelivered and record.undelivered.delivery_id not in view.delivery_ids:
+            # While the thread waits for something else, a sweep tells the model later.
+            is_its_turn = view.is_idle
+            view = yield from (
+                self.deliver(view, record, closing=True) if is_its_turn else self._finish(view)
+            )
+        elif len(view.open_calls) > 1 or len(view.pauses) > 1:
+            view = yield from self.proceed(view)
+        else:
+            view = yield from self.end(view)
+        return view.turn()
+
     def recover(self) -> Steps[Turn]:
         return (yield from self.proceed((yield from self.hold()))).turn()
 
@@ -113,6 +152,11 @@ class Thread:
                     f"The outcome of a call to {record.name!r} on this thread is unknown, so "
                     "nothing was deleted. Call recover(), then Inbox.resolve() if it still is."
                 )
+        if not (yield from send_unsent(endings.layers_of(self.agent), view.top.values)):
+            raise NotAllowedError(
+                "The audit's sink has yet to take some of this thread's entries, so nothing was "
+                "deleted. Try again when it works."
+            )
         yield from self._intend("delete")
         yield from self._erase(view)
 
@@ -166,6 +210,10 @@ class Thread:
         if row.intent == "delete":
             yield from self._erase(view)
             return (yield from self.view())
+        if row.locks == 1 and not row.due_at:  # so that `list_threads` tells the truth of it
+            if at := view.top.snapshot.created_at:
+                row.updated_at = timestamp(datetime.fromisoformat(at))
+            self.store.is_erased = not (at or self.store.records)
         locks: Any = (view.top.snapshot.metadata or {}).get(LOCKS_KEY, 0)
         if is_behind := locks >= row.locks:
             row.locks = locks + 1
@@ -361,7 +409,7 @@ class Thread:
         }
         try:
             given = Command(resume=answers) if answers else graph_input
-            yield RunGraph(self.agent, run, view, given, options)
+            yield RunGraph(self.agent, run, view, given, options, self.as_progress)
         except Abort as abort:
             raise abort.args[0] from None
         except GraphDrained:
@@ -445,6 +493,10 @@ class Thread:
         return (yield from self._finish((yield from self._end_steps((yield from self.view())))))
 
     def _erase(self, view: ThreadView) -> Steps[None]:
+        for record in self.store.matching(lambda record: record.is_live and record.for_staff):
+            record = yield blocking(self.store.change, record, CallRecord.cancel)
+            yield from endings.told_without_a_run(record, view)  # for the audit's sink
+        yield blocking(self.store.read, sql.READ_TO_NOTIFY)
         said = [m.id for m in view.top.messages if m.id and isinstance(m, HumanMessage)]
         yield blocking(self.store.receive, said)
         yield blocking(self.store.save_row)  # which fails if the lock is lost

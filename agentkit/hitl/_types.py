@@ -146,6 +146,25 @@ class Turn:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ThreadSummary:
+    """One of `list_threads`.
+
+    Attributes:
+        id: The `thread_id` of its `Conversation`.
+        user: Whose it is.
+        tenant: The tenant that it belongs to.
+        updated_at: When it was last run or changed.
+        waiting: Whether a question, a review or an unknown outcome is open, or a decision is owed.
+    """
+
+    id: str
+    user: str | None
+    tenant: str | None
+    updated_at: datetime
+    waiting: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Review(PendingCall):
     """A call that staff decide. Its answers go to `Inbox.decide`.
 

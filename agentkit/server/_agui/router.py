@@ -10,7 +10,7 @@ from fastapi.concurrency import run_in_threadpool
 from agentkit._errors import AgentConfigError, ThreadBusyError, logger
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question
-from agentkit._ledger.store import ThreadStore
+from agentkit._ledger.store import Caller, ThreadStore
 from agentkit._options import read_names, require, seconds
 from agentkit._text import shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
@@ -89,7 +89,7 @@ def agui_router(
 
     async def open_thread(request: Request, identity: str, name: str) -> Thread:
         given = await call_with(context, request) if context else None
-        return Thread(agent, _stored_id(identity, name), ledger, given, identity)
+        return Thread(agent, _stored_id(identity, name), ledger, given, Caller(identity))
 
     @router.post(path)
     async def run_agent(request: Request) -> Response:

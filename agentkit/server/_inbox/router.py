@@ -14,9 +14,9 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field
 
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
-from agentkit._inbox.inbox import MAX_NAME, MAX_PAGE, Inbox
+from agentkit._inbox.inbox import MAX_NAME, Inbox
 from agentkit._inbox.reviews import Listed, Page
-from agentkit._options import require, seconds
+from agentkit._options import MAX_PAGE, require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
 from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
