@@ -6,8 +6,10 @@ import math
 import re
 import sched
 import time
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
+from enum import Enum
 from typing import Any, Literal
 
 from langchain.agents.middleware import ToolCallRequest
@@ -115,8 +117,9 @@ class ToolCacheMiddleware(WrapsToolCalls):
             return tenant
         try:
             known = _known_of_the_caller(request, tool)
-            return known and [*tenant, "thread", BaseCache.serde.dumps_typed(known)[1].hex()]
-        except TypeError:
+            dump = BaseCache.serde.dumps_typed(_in_full(known))[1]
+            return known and [*tenant, "thread", dump.hex()]
+        except (TypeError, RecursionError):
             logger.warning("%s cannot compare this run's context. Give it a scope.", self.name)
             return None
 
@@ -139,10 +142,17 @@ def _known_of_the_caller(request: ToolCallRequest, tool: BaseTool) -> Any:
         request.state["messages"][0].id,  # a thread's id may be used again
         call.store and call.store.user,
         runtime.context,
-        getattr(runtime.context, "__dict__", None),  # with the fields that a dump excludes
         {key: config[key] for key in sorted(config) if not key.startswith(_RUNNING_CONFIG)},
         {key: value for key, value in state.items() if not _RUNNING_STATE.fullmatch(key)},
     ]
+
+
+def _in_full(value: Any) -> Any:
+    """Each object with all its attributes, as a dump leaves out private and excluded ones."""
+    attributes = None if isinstance(value, Enum) else object.__getstate__(value)
+    if isinstance(value, dict | list | tuple | set | frozenset | deque):
+        value = list(map(_in_full, value.items() if isinstance(value, dict) else value))
+    return [value, attributes and _in_full(attributes)]
 
 
 def _key(tool: BaseTool, owner: list[str], args: Any) -> FullKey:

@@ -2,6 +2,8 @@ import gc
 import threading
 import time
 import tracemalloc
+from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 from uuid import uuid4
 
@@ -108,6 +110,30 @@ def test_no_result_outlasts_a_switch_of_account(where):
     accounts = ["li", "li", "wang", "wang", "li"]
     assert list(map(balance, accounts)) == accounts
     assert len(search.ran) == 2
+
+
+class Member(BaseModel):
+    plan: Enum = Enum("Plan", "FREE").FREE
+    name: str = Field("", exclude=True)
+    _account: Any = ""
+
+
+@dataclass(slots=True)
+class Team:
+    members: list[Member]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(
+    ("field", "wrap", "runs"),
+    [("name", str, 2), ("_account", str, 2), ("_account", lambda name: lambda: name, 3)],
+)
+def test_a_hidden_part_of_the_context_tells_callers_apart(is_nested, field, wrap, runs):
+    search = Search(ToolCacheMiddleware("search"))
+    for account in ("li", "li", "wang"):
+        setattr(member := Member(), field, wrap(account))
+        search.ask(context=Team([member]) if is_nested else member)
+    assert len(search.ran) == runs
 
 
 def test_a_tool_that_can_read_the_store_is_cached_only_under_a_named_scope():
