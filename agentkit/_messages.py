@@ -1,5 +1,6 @@
 """Read tool calls and their results, whatever ids the provider gave them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -34,6 +35,7 @@ MEDIA_BLOCKS = ("image", "audio", "video", "file")
 # What a block may have beside its text or address. Any other key makes it a row of data.
 _BLOCK_KEYS = {"type", "text", "url", "file_id", "file", "image_url", "mime_type", "filename"}
 _BLOCK_KEYS |= {"index", "extras", "annotations", "citations", "cache_control", "detail"}
+_SOURCE_KEYS = {"data", "url", "file_id", "content"}
 
 
 def users_messages(messages: Sequence[BaseMessage]) -> list[HumanMessage]:
@@ -140,7 +142,11 @@ def holds_data(message: BaseMessage) -> bool:
 
 def _is_a_row(part: Any) -> bool:
     match part:
-        case {"base64": str()} | {"source": {"type": _}} | {"source_type": "base64" | "url" | "id"}:
+        case {"type": "image" | "file", "url": str(url)} if not re.match(r"[\w+.-]{2,}:", url):
+            return True  # a path, which no provider could fetch
+        case {"source": {"type": _} as source} if source.keys() & _SOURCE_KEYS:
+            return False
+        case {"base64": str()} | {"source_type": "base64" | "url" | "id"}:
             return False
         case (
             {"type": "text", "text": str()}

@@ -129,7 +129,9 @@ def test_the_pack_has_the_schemas_that_langgraphs_server_shows():
 
 
 @pytest.mark.parametrize("is_edited", [False, True])
-@pytest.mark.parametrize("rows", [[], [{"type": "file", "name": "报告.pdf"}]])
+@pytest.mark.parametrize(
+    "rows", [[], [{"type": "file", "name": "报告.pdf"}], [{"type": "file", "url": "docs/a.txt"}]]
+)
 def test_a_list_that_langchain_takes_for_blocks_is_shown_as_data(rows, is_edited):
     @tool
     def files(folder: str) -> list:
