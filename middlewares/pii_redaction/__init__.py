@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Annotated, Any, NotRequired, TypeAlias, TypeVar
+from urllib.parse import unquote
 
 from langchain.agents.middleware import AgentState, ModelRequest, ModelResponse, PIIMatch
 from langchain.agents.structured_output import StructuredOutputValidationError
@@ -310,15 +311,17 @@ class _Placeholders:
 
     def unknown_in(self, data: Any, prompt: Sequence[BaseMessage]) -> list[str]:
         """What looks like a placeholder in restored data, unless a user or a tool wrote it."""
-        text = re.sub(r"\\[nrt]", " ", to_json(plain(data))).replace("\\", "")
-        label = f"(?:{'|'.join(self._labels | _USUAL_LABELS)})_"
-        in_brackets = rf"(?<={_OPENING}){label}(?:[a-fx]+|[a-z]*\d[a-z\d]*)(?={_CLOSING})"
-        found = re.findall(rf"(?ai){in_brackets}|(?<![a-z]){label}[a-f\d]{{5,7}}(?![a-z\d])", text)
+        text = unquote(re.sub(r"\\[nrt]", " ", to_json(plain(data))).replace("\\", ""))
+        label, digits = "|".join(self._labels | _USUAL_LABELS), r"[a-f\d]{5,7}"
+        ending = rf"_[a-fx]+|_[a-z]*\d[a-z\d]*|[- ]?{digits}"
+        found = re.findall(rf"(?ai)(?<={_OPENING})(?:{label})(?:{ending})(?={_CLOSING})", text)
+        for shown in self._labels:  # with no brackets, any other is an ordinary name
+            found += re.findall(rf"(?ai)(?<![a-z]){shown}_{digits}(?![a-z\d])", text)
         # The right digits, under another label or none.
         digests = {name.rpartition("_")[2] for name in self._values}
         found += [word for word in re.findall(r"[a-zA-Z\d]+", text) if word.lower() in digests]
         given = (m for m in prompt if m.type != "ai")
-        said = found and str([m.content for m in given if not signed_status(m)])
+        said = found and unquote(str([m.content for m in given if not signed_status(m)]))
         return [name for name in dict.fromkeys(found) if name not in said]
 
     def _know(self, value: str, kind: str) -> None:

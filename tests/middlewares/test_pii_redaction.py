@@ -203,6 +203,8 @@ def another(placeholder):
         lambda p: p.replace("MOBILE", "PHONE"),
         lambda p: p.replace("_", " "),
         lambda p: "[EMAIL_xxxxxx]",
+        lambda p: another(p).replace("_", "-"),
+        lambda p: f"?to=%5B{another(p)[1:-1]}%5D",
         lambda p: {another(p): 1},
         lambda p: [{"numbers": [p, another(p)]}],
     ],
@@ -336,6 +338,15 @@ def test_what_only_resembles_a_placeholder_or_was_given_reaches_the_tool():
         [tool_call("send_sms", to=to), "好。"], PIIRedactionMiddleware(), tools=[send_sms]
     )
     Conversation(agent, "t").send(f"{EMAIL} EMAIL_00a1b2")
+    assert sent == [to]
+
+
+@pytest.mark.parametrize("said", ["你好", "卡号 4111111111111111"])
+def test_a_name_is_no_placeholder_of_a_kind_that_the_thread_lacks(said):
+    send_sms, sent = texting()
+    to = ["mobile_12345.png", "email_202401", "ip_123456", "[IP 4]"]
+    script = [tool_call("send_sms", to=to), "好。"]
+    Conversation(build(script, PIIRedactionMiddleware(), tools=[send_sms]), "t").send(said)
     assert sent == [to]
 
 
