@@ -9,12 +9,13 @@ import sys
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import lru_cache, partial, partialmethod
 from itertools import islice
+from threading import Event, Lock
 from typing import Any
 
 from agentkit._errors import FieldError, field_error
@@ -26,6 +27,8 @@ IN_PAGE = "x-agentkit-in-page"
 Found = list[tuple[str, FieldError]]
 
 _VALUE_SECONDS, _MATCH_SECONDS = 1.0, 0.25
+# What is left to a page's schema that has run out of time: enough for an ordinary value.
+_SPENT_SECONDS, _SECONDS_TO_FORGIVE = 0.02, 600
 _MAX_PROBLEMS = 5
 _MAX_LISTED = 2_000_000
 # Without the u flag these are plain letters, which their author cannot have meant.
@@ -45,6 +48,24 @@ class _Case:
     value: Any = field(compare=False)
 
 
+@lru_cache(maxsize=256)
+def _account(schema: str, period: float) -> tuple[Lock, Event]:
+    """Whose turn it is, and whether the schema has run out of time in this period."""
+    return Lock(), Event()
+
+
+@contextmanager
+def _time_limit(schema: dict[str, Any]) -> Iterator[float]:
+    """Uses of one schema take turns, or parallel calls would each spend the whole limit."""
+    lock, is_spent = _account(repr(schema), time.monotonic() // _SECONDS_TO_FORGIVE)
+    with lock:
+        try:
+            yield _SPENT_SECONDS if is_spent.is_set() and schema.get(IN_PAGE) else _VALUE_SECONDS
+        except TimeoutError:
+            is_spent.set()
+            raise
+
+
 def mismatches(schema: dict[str, Any], value: Any, *, quote_values: bool = True) -> list[str]:
     """The first few ways in which a value breaks a schema."""
     return [text for text, _ in field_mismatches(schema, value, quote_values=quote_values)]
@@ -60,10 +81,11 @@ def _mismatches(case: _Case, quote_values: bool) -> Found:
     schema, value = case.schema, case.value
     found: Found = []
     try:
-        for error in islice(_Check(schema).errors(schema, value), _MAX_PROBLEMS):
-            entry = _by_field(error)
-            text = shorten(error.message, 300) if quote_values else entry["message"]
-            found.append((f"{shorten(error.json_path, 300)}: {text}", entry))
+        with _time_limit(schema) as seconds:
+            for error in islice(_Check(schema, seconds).errors(schema, value), _MAX_PROBLEMS):
+                entry = _by_field(error)
+                text = shorten(error.message, 300) if quote_values else entry["message"]
+                found.append((f"{shorten(error.json_path, 300)}: {text}", entry))
     except Exception as error:  # it loops, takes too long, or has a pattern that is not ECMA-262
         if not schema.get(IN_PAGE):
             why = f"the tool's schema could not be applied ({type(error).__name__})"
@@ -73,8 +95,8 @@ def _mismatches(case: _Case, quote_values: bool) -> Found:
 
 def _is_malformed(schema: dict[str, Any]) -> bool:
     """Then we may have misread it, as with draft 4's `exclusiveMinimum` and no `$schema`."""
-    with suppress(Exception):
-        check = _Check(schema)
+    with suppress(Exception), _time_limit(schema) as seconds:
+        check = _Check(schema, seconds)
         return any(check.errors(check.dialect.META_SCHEMA, schema))
     return True
 
@@ -87,8 +109,8 @@ def with_defaults(schema: dict[str, Any], args: dict[str, Any]) -> dict[str, Any
 
 @lru_cache(maxsize=8)
 def _filled(case: _Case) -> Any:
-    with suppress(Exception):
-        deque(_Filling(case.schema).errors(case.schema, value := deepcopy(case.value)), maxlen=0)
+    with suppress(Exception), _time_limit(schema := case.schema) as seconds:
+        deque(_Filling(schema, seconds).errors(schema, value := deepcopy(case.value)), maxlen=0)
         return value
     return None
 
@@ -104,12 +126,12 @@ def _by_field(error: Any) -> FieldError:
 
 
 @lru_cache(maxsize=16)  # one can take megabytes
-def _compiled(pattern: str) -> Any:
+def _compiled(pattern: str, seconds: float) -> Any:
     """As JavaScript reads it: with the u flag, or else without, as `/users/{id}` needs."""
     import corvus_regex_ecma262 as ecma
 
     is_unicode = ecma.is_valid(pattern, "u") or _MISREAD.search(pattern)
-    return ecma.compile(pattern, "u" if is_unicode else "", timeout=_MATCH_SECONDS)
+    return ecma.compile(pattern, "u" if is_unicode else "", timeout=seconds)
 
 
 class _Check:
@@ -118,7 +140,7 @@ class _Check:
     A method named for a keyword replaces the stock one, which uses `re` or cannot be stopped.
     """
 
-    def __init__(self, schema: dict[str, Any]) -> None:
+    def __init__(self, schema: dict[str, Any], seconds: float) -> None:
         from jsonschema import Draft202012Validator, ValidationError, validators
 
         self.dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
@@ -129,7 +151,8 @@ class _Check:
         }
         self._validator = validators.extend(self.dialect, own)  # type: ignore[no-untyped-call]
         # This thread's CPU time, so that a busy server gives the same answers.
-        self._deadline = time.thread_time() + _VALUE_SECONDS
+        self._deadline = time.thread_time() + seconds
+        self._match_seconds = min(seconds, _MATCH_SECONDS)
         self._listed = self._listed_per_step = 0
         self._trials = 0
         """How many subschemas are only being tried on the value, and so may not apply to it."""
@@ -175,8 +198,12 @@ class _Check:
             raise RecursionError
 
     def _matches(self, pattern: str, text: str) -> bool:
+        from corvus_regex_ecma262 import MatchLimitError
+
         self._step()
-        return bool(_compiled(pattern).test(text))
+        with suppress(MatchLimitError):
+            return bool(_compiled(pattern, self._match_seconds).test(text))
+        raise TimeoutError
 
     def pattern(self, _: Any, pattern: str, value: Any, __: Any) -> Iterator[Any]:
         if isinstance(value, str) and not self._matches(pattern, value):
@@ -211,7 +238,7 @@ class _Check:
         return errors
 
     def uniqueItems(self, _: Any, wanted: Any, value: Any, __: Any) -> Iterator[Any]:
-        if wanted and isinstance(value, list) and len(set(map(_canonical, value))) < len(value):
+        if wanted and isinstance(value, list) and len(set(map(canonical, value))) < len(value):
             yield self._error(f"{value!r} has non-unique elements")
 
     def multipleOf(self, validator: Any, unit: Any, value: Any, schema: Any) -> Any:
@@ -271,10 +298,10 @@ class _Filling(_Check):
     oneOf = partialmethod(anyOf, name="oneOf")
 
 
-def _canonical(value: Any) -> str:
+def canonical(value: Any) -> str:
     """The same text for values that JSON Schema calls equal, such as 1 and 1.0."""
     if isinstance(value, dict):
-        return "{" + ",".join(sorted(f"{k!r}:{_canonical(v)}" for k, v in value.items())) + "}"
+        return "{" + ",".join(sorted(f"{k!r}:{canonical(v)}" for k, v in value.items())) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_canonical, value)) + "]"
+        return "[" + ",".join(map(canonical, value)) + "]"
     return repr(int(value) if isinstance(value, float) and value.is_integer() else value)

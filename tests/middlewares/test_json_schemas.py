@@ -178,6 +178,24 @@ def test_a_costly_check_is_given_up(schema, value, hurried):
     assert mismatches(schema | {IN_PAGE: True}, value) == []
 
 
+@pytest.mark.parametrize("costly", [doubling("allOf", True), {"pattern": SLOW}])
+def test_a_pages_schema_spends_its_limit_once_and_still_judges_cheap_values(
+    costly, hurried, monkeypatch
+):
+    limits, start = [], _json_schema._Check.__init__
+    monkeypatch.setattr(_json_schema, "_SECONDS_TO_FORGIVE", float("inf"))
+    monkeypatch.setattr(
+        _json_schema._Check, "__init__", lambda *args: limits.append(args[2]) or start(*args)
+    )
+    parts = {"a": {"items": costly}, "b": {"type": "integer", "default": 1}}
+    schema = {"properties": parts, "$defs": costly.get("$defs", {})}
+    agent = build([[tool_call("go", a=[KEY, n]) for n in range(6)]], ClientToolMiddleware())
+    turn = Conversation(agent, "t").send("去", client_tools=[{"name": "go", "parameters": schema}])
+    assert (len(turn.pending), limits.count(0.2)) == (6, 1)
+    monkeypatch.setattr(_json_schema, "_SPENT_SECONDS", 0.1)  # room for a slow machine
+    assert with_defaults(schema | {IN_PAGE: True}, {}) == {"b": 1}
+
+
 def test_unique_items_are_not_compared_in_pairs():
     assert mismatches({"uniqueItems": True}, [{"a": n} for n in range(3_000)]) == []
 
