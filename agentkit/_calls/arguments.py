@@ -1,12 +1,12 @@
 """One reading of a call's arguments, which rules and reviewers see and the tool gets."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, lru_cache
-from itertools import repeat
 from typing import Any
 
 from langchain_core.tools import BaseTool
@@ -14,7 +14,7 @@ from langchain_core.utils.pydantic import get_fields, model_json_schema
 from pydantic import BaseModel, TypeAdapter, create_model
 
 from agentkit._errors import FieldError, field_error, pydantic_field_errors
-from agentkit._json_schema import IN_PAGE, field_mismatches, with_defaults
+from agentkit._json_schema import IN_PAGE, canonical, field_mismatches, mismatches, with_defaults
 from agentkit._steps import Steps, blocking
 from agentkit._text import explain, plain
 from agentkit._upstream import (
@@ -94,8 +94,7 @@ class Parameters:
             if values is None and strict and not (self._json_schema or {}).get(IN_PAGE):
                 raise InvalidArguments("the defaults in the tool's schema could not be applied")
             return Arguments(given, self.visible(values or given), values is None)
-        fields = get_fields(self._model)
-        data = given | {k: v for k, v in self.injected.items() if k in fields}
+        data = given | {k: v for k, v in self.injected.items() if k in get_fields(self._model)}
         try:
             parsed = _validate(self._model, data, by_name=strict)
         except ValueError as error:
@@ -104,6 +103,11 @@ class Parameters:
             raise InvalidArguments(explain(error), pydantic_field_errors(error)) from None  # type: ignore[arg-type]
         unused = {name for name in VARIADIC - given.keys() if getattr(parsed, name, None) is None}
         return Arguments(given, self.visible({k: v for k, v in parsed if k not in unused}))
+
+    def misfits(self, given: dict[str, Any]) -> str:
+        """How they break a JSON Schema, which LangChain does not enforce as it does a model."""
+        schema = self._json_schema
+        return "; ".join(mismatches(schema, given, quote_values=False)) if schema else ""
 
     def check(self, args: Mapping[str, Any]) -> Arguments:
         """Also refuses an unknown name, which the tool would drop and then run on a default.
@@ -119,7 +123,7 @@ class Parameters:
         if self._model and "self" in arguments.values:
             raise InvalidArguments("LangChain cannot pass on a field named 'self'; rename it")
         for nested, model in _models_in(self._by_name(given, arguments.values), arguments.values):
-            if not _takes_extras(type(model)):
+            if isinstance(model, BaseModel) and not _takes_extras(type(model)):
                 _check_names(nested, _names(type(model)))
         return arguments
 
@@ -130,7 +134,7 @@ class Parameters:
         for name in sorted(arguments.shown.keys() | shown.keys()):
             if name not in shown:
                 raise InvalidArguments(f"it now also takes {name!r}, which the reviewer never saw")
-            if name not in values or arguments.shown[name] != shown[name]:
+            if name not in values or not _same(arguments.shown[name], shown[name]):
                 raise InvalidArguments(f"it can no longer be given {name!r} as that was shown")
         return arguments
 
@@ -140,14 +144,17 @@ class Parameters:
         with suppress(InvalidArguments):  # the tool has changed, which the edit may make up for
             before = self.check(given).values
         given, edit = self._by_name(given, before), self._by_name(edit, before)
-        kept = {name for name in edit.keys() & shown.keys() if edit[name] == shown[name]}
+        kept = {name for name in edit.keys() & shown.keys() if _same(edit[name], shown[name])}
         written = _rewritten(given, shown, edit, before)
         read = (checked := self.check(written)).values
+        sources = {id(model): source for source, model in _models_in(written, read)}
         for wanted, model in _models_in(edit, read):  # a `default_factory` has given others
-            unset = {k: v for k, v in wanted.items() if k not in model.model_fields_set}
-            vars(model).update(_fields_set_to(vars(model), unset, type(model).model_fields))
+            if is_dataclass(model):
+                _check_names(wanted, _parts(model))
+            was_set = getattr(model, "model_fields_set", sources.get(id(model), ()))
+            _assign(model, {k: v for k, v in wanted.items() if k not in was_set})
         values = self._set_to(read, edit)
-        for name in (k for k in read if k not in kept and _shown(read[k]) != _shown(values[k])):
+        for name in (k for k in read if k not in kept and not _same(read[k], values[k])):
             if _is_same_text(read[name], values[name]):
                 values[name] = read[name]
             elif self._reads_back(read, name):  # a bound or a correction, which must not be skipped
@@ -199,7 +206,7 @@ def check_json_arguments(schema: Any, args: dict[str, Any], kept: dict[str, Any]
     properties = found if isinstance(found := schema.get("properties"), dict) else {}
     if properties and not any(map(schema.get, _MORE_NAMES)):
         _check_names(args, list(properties))
-    if unchanged := {name: True for name in args.keys() & kept.keys() if args[name] == kept[name]}:
+    if unchanged := {k: True for k in args.keys() & kept.keys() if _same(args[k], kept[k])}:
         schema = {**schema, "properties": properties | unchanged}
     if problems := field_mismatches(schema, args):
         texts, fields = zip(*problems, strict=True)
@@ -246,22 +253,39 @@ def _rewritten(given: Any, shown: Any, edit: Any, value: Any) -> Any:
         if not isinstance(given, dict) or given.keys() - shown.keys():  # a default, or reshaped
             was_set = getattr(value, "model_fields_set", shown)
             given = {name: part for name, part in shown.items() if name in was_set}
-        parts = dict(value) if isinstance(value, BaseModel | dict) else {}
+        parts = _parts(value)
         return {
             k: given[k] if is_kept else _rewritten(given.get(k), shown.get(k), v, parts.get(k))
             for k, v in edit.items()
-            if not (is_kept := k in shown and shown[k] == v) or k in given
+            if not (is_kept := k in shown and _same(shown[k], v)) or k in given
         }
     if isinstance(edit, list) and isinstance(shown, list) and isinstance(value, list | tuple):
-        is_paired = isinstance(given, list) and len(given) == len(shown)
-        rows = list(zip(given if is_paired else repeat(None), shown, value, strict=False))
-        by_content, written = {repr(row[1]): row for row in rows}, list(edit)
-        for n, (item, row) in enumerate(zip(edit, rows, strict=False)):
-            # An item that has only moved is found by its content; any other, by its place.
-            was_given, was_shown, part = row if row[1] == item else by_content.get(repr(item), row)
-            written[n] = _rewritten(was_given, was_shown, item, part)
-        return written
+        if not isinstance(given, list) or len(given) != len(shown):
+            given = [None] * len(shown)
+        return [
+            item if n is None else _rewritten(given[n], shown[n], item, value[n])
+            for item, n in zip(edit, _origins(edit, shown[: len(value)]), strict=True)
+        ]
     return edit
+
+
+def _origins(edit: list[Any], shown: list[Any]) -> Iterator[int | None]:
+    """Where each item was: found by its content, or else the most like it of those now gone."""
+    texts, old = list(map(canonical, edit)), list(map(canonical, shown))
+    places, left = {text: n for n, text in enumerate(old)}, set(texts)
+    gone = {n: _traits(shown[n]) for n, text in enumerate(old) if text not in left}
+    for n, text in enumerate(texts):
+        if old[n : n + 1] == [text] or (n in gone and text not in places and len(old) == len(edit)):
+            yield n  # kept or changed where it stands
+        elif text in places:
+            yield places[text]
+        else:
+            traits = _traits(edit[n])
+            yield max(gone, key=lambda m: (len(gone[m] & traits), -abs(m - n)), default=None)
+
+
+def _traits(item: Any) -> set[str]:
+    return set(map(canonical, _parts(item).items()))
 
 
 def _check_names(args: Mapping[str, Any], known: Collection[str]) -> None:
@@ -270,11 +294,18 @@ def _check_names(args: Mapping[str, Any], known: Collection[str]) -> None:
         raise InvalidArguments(f"it has no argument {min(unknown)!r}; it takes {takes}")
 
 
-def _models_in(given: Any, value: Any) -> Iterator[tuple[dict[str, Any], BaseModel]]:
-    if isinstance(given, dict) and isinstance(value, BaseModel | dict):
-        if isinstance(value, BaseModel) and not hasattr(value, "root"):
+def _parts(value: Any) -> dict[Any, Any]:
+    """Those of a dict, a model or a dataclass, with the fields that a dump would exclude."""
+    if is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    return dict(value) if isinstance(value, BaseModel | dict) else {}
+
+
+def _models_in(given: Any, value: Any) -> Iterator[tuple[dict[str, Any], Any]]:
+    if isinstance(given, dict):
+        if is_dataclass(value) or (isinstance(value, BaseModel) and not hasattr(value, "root")):
             yield given, value
-        for name, part in dict(value).items():
+        for name, part in _parts(value).items():
             yield from _models_in(given.get(name), part)
     elif isinstance(given, list) and isinstance(value, list | tuple):
         for pair in zip(given, value, strict=False):
@@ -293,13 +324,30 @@ def _shown(value: Any) -> Any:
     """The same in every process, so with sets in order and with no memory address."""
 
     def leaf(part: Any) -> Any:
-        shown = plain(part)
+        if is_dataclass(type(part)):
+            return _shown(_parts(part))
+        if isinstance(part, tuple | deque):
+            return _shown(list(part))
         if isinstance(part, set | frozenset):
-            return sorted(shown, key=repr)
+            return sorted(_shown(list(part)), key=repr)
+        shown = plain(part)
         is_repr = isinstance(shown, str) and not isinstance(part, str)
         return re.sub(r" at 0x\w+", "", shown) if is_repr else shown
 
     return value if type(value) in (str, int, bool) else plain(_unpacked(value, leaf))
+
+
+def _same(one: Any, other: Any) -> bool:
+    """As they are shown, where true is not 1."""
+    return canonical(_shown(one)) == canonical(_shown(other))
+
+
+def _assign(model: Any, wanted: dict[str, Any]) -> Any:
+    """Past its validators, and with no field counted as set."""
+    own = vars(model) if isinstance(model, BaseModel) else _parts(model)
+    for name, part in _fields_set_to(own, wanted, getattr(type(model), "model_fields", {})).items():
+        object.__setattr__(model, name, part)
+    return model
 
 
 def _fields_set_to(values: dict[Any, Any], wanted: dict[str, Any], fields: Any) -> dict[Any, Any]:
@@ -309,17 +357,14 @@ def _fields_set_to(values: dict[Any, Any], wanted: dict[str, Any], fields: Any) 
 
 def _set_to(value: Any, wanted: Any, kind: Any = None) -> Any:
     """`wanted` in the types of `value`, with no validator run; or `value`, if that cannot be."""
-    if _shown(value) == wanted:
+    if _same(value, wanted):
         return value
-    if isinstance(value, BaseModel) and isinstance(wanted, dict):
-        fields = type(value).model_fields
-        twin = copy(value)  # `model_copy(update=)` would count every field as set
-        vars(twin).update(_fields_set_to(vars(value), wanted, fields))
-        return twin
+    if (isinstance(value, BaseModel) or is_dataclass(type(value))) and isinstance(wanted, dict):
+        return _assign(copy(value), wanted)
     if isinstance(value, dict) and isinstance(wanted, dict) and wanted.keys() <= value.keys():
         return _fields_set_to(value, wanted, {})
-    if isinstance(value, list) and isinstance(wanted, list) and len(value) == len(wanted):
-        return list(map(_set_to, value, wanted))
+    if type(value) in (list, tuple) and isinstance(wanted, list) and len(value) == len(wanted):
+        return type(value)(map(_set_to, value, wanted))
     with suppress(Exception):
         return TypeAdapter(kind or type(value)).validate_python(wanted)
     return value

@@ -61,9 +61,14 @@ class Execution:
             if approved.shown != self.arguments.shown:
                 return call.refuse("denied", NOT_AS_REVIEWED)
         # A call that the browser has been given has run, whatever a rule says today.
-        for check in () if call.in_browser and call.started_earlier else call.checks:
-            if self.arguments.lacks_defaults:
-                return call.refuse("denied", "This call was denied: its defaults cannot be judged.")
+        checks = () if call.in_browser and call.started_earlier else call.checks
+        if checks and self.arguments.lacks_defaults:
+            return call.refuse("denied", "This call was denied: its defaults cannot be judged.")
+        # A server may read "true" as true, which is not what a check would have judged.
+        misfits = partial(self._parameters.misfits, self.arguments.given)
+        if checks and not call.in_browser and (why := (yield from self._parameters.steps(misfits))):
+            return call.refuse("error", f"Error: Invalid arguments for {self._name}: {why}")
+        for check in checks:
             if refusal := (yield blocking(check, self._name, self.arguments.for_rules())):
                 return refusal  # type: ignore[no-any-return]
         if call.cached and (hit := call.cached(self.arguments)):

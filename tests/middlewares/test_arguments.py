@@ -1,8 +1,10 @@
 """The condition, the reviewer, the policy, the audit and the tool all have one set of arguments."""
 
 import random
+from collections import deque
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import dataclass, field
 from datetime import date
 from itertools import count
 from typing import Annotated
@@ -241,6 +243,74 @@ def test_an_edit_changes_only_what_was_changed(talk, given):
     pin = {"pin": SecretStr("1234")} if given else {}
     assert got["one"].model_dump(exclude_unset=True) == {"name": "乙", **pin}
     assert [each.model_dump(exclude_unset=True) for each in got["many"]] == [{"phone": None}]
+
+
+A, B, NEW = {"name": "甲", "phone": None}, {"name": "乙", "pin": SecretStr("2")}, {"name": "新"}
+
+
+@pytest.mark.parametrize(
+    ("edit", "rows"),
+    [
+        (lambda a, b: [NEW, a, b], [NEW, A, B]),
+        (lambda a, b: [b, a], [B, A]),
+        (lambda a, b: [b | NEW], [B | NEW]),
+        (lambda a, b: [a | NEW, b | NEW], [A | NEW, B | NEW]),
+        (lambda a, b: [NEW, a, b | {"phone": "1"}], [NEW, A, B | {"phone": "1"}]),
+    ],
+)
+def test_a_row_keeps_its_unset_fields_and_its_secret_wherever_it_moves(edit, rows):
+    seen = Watched(in_thread, Update, {"many": [A, B | {"pin": "2"}]})
+    seen.decide("edit", {"many": edit(*seen.turn.pending[0].args["many"])})
+    assert [each.model_dump(exclude_unset=True) for each in seen.got[0]["many"]] == rows
+
+
+class Letter(BaseModel, frozen=True):
+    bcc: str = Field("", exclude=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Parcel:
+    letter: Letter
+    pin: SecretStr | None = None
+    key: UUID = field(default_factory=uuid4)
+
+
+@pytest.mark.parametrize("kind", [tuple[Letter, ...], deque[Letter], Parcel])
+def test_an_excluded_field_is_shown_in_any_container(kind):
+    given = {"letter": {"bcc": "乙"}} if kind is Parcel else [{"bcc": "乙"}]
+    seen = Watched(in_thread, create_model("Post", post=(kind, ...)), {"post": given})
+    shown = seen.turn.pending[0].args
+    assert "乙" in repr(shown)
+    assert seen.decide("approve") == shown
+
+
+@pytest.mark.parametrize("bcc", [None, "丙"])
+def test_a_dataclass_keeps_the_default_that_was_shown_and_its_secret(bcc):
+    given = {"post": [{"letter": {"bcc": "乙"}, "pin": "1234"}]}
+    seen = Watched(in_thread, create_model("Post", post=(tuple[Parcel], ...)), given)
+    (shown,) = seen.turn.pending[0].args["post"]
+    with pytest.raises(InvalidAnswerError, match="no argument 'leter'"):
+        seen.decide("edit", {"post": [shown | {"leter": {}}]})
+    seen.decide(*("edit", {"post": [shown | {"letter": {"bcc": bcc}}]}) if bcc else ["approve"])
+    parcel = Parcel(Letter(bcc=bcc or "乙"), SecretStr("1234"), UUID(shown["key"]))
+    assert seen.got == [{"post": (parcel,)}]
+
+
+@pytest.mark.parametrize("schema", [create_model("Any", v=(object, ...)), {"type": "object"}])
+@pytest.mark.parametrize(("old", "new"), [(1, True), ({"a": [False]}, {"a": [0]})])
+def test_an_edit_tells_true_from_one(schema, old, new):
+    seen = Watched(in_thread, schema, {"v": old})
+    assert repr([seen.decide("edit", {"v": new})]) == repr(seen.got) == repr([{"v": new}])
+
+
+@pytest.mark.parametrize(("amount", "runs"), [(5, True), ("500", False)])
+def test_a_policy_is_not_left_to_judge_what_breaks_a_json_schema(talk, amount, runs):
+    got = []
+    pay = StructuredTool(name="pay", args_schema=JSON_SCHEMA, func=lambda **args: got.append(args))
+    policy = ToolPolicyMiddleware(lambda *_: True, allow_args=lambda _, a, __: a["amount"] != 500)
+    agent = build([tool_call("pay", amount=amount), "好。"], policy, tools=[pay])
+    (result,) = results(talk(agent).send("付款").state)
+    assert (bool(got), "Invalid arguments for pay: $.amount" in result.text) == (runs, not runs)
 
 
 def test_an_approval_sets_no_field_that_was_unset(talk):
