@@ -83,6 +83,14 @@ LESSONS = {
         "(300, 'ok')",
         "Paid in the end: [300, 8000]",
     ],
+    "09_several_agents": [
+        "Waiting: refund {'phone': '13912345678', 'yuan': 300}\nPaid: []",
+        "Paid: [('13912345678', 200)]",
+        "clerk refund ok edit li\nsupervisor ask_clerk ok None None",
+        "The clerk read: 给[MOBILE_",
+        "Tokens: 2200",
+        "this run has used 1,100 tokens, and its budget is 1,000",
+    ],
 }
 
 
