@@ -28,13 +28,13 @@ def is_plain_function(value: object, *, takes: int | None = None) -> bool:
     return takes is None or accepts(value, takes)
 
 
-def accepts(function: Any, count: int) -> bool:
+def accepts(function: Any, count: int, *names: str) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * count)
+        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(names))
     except TypeError:
         return False
     except ValueError:  # a built-in, such as itemgetter, may have no signature
-        return True
+        return not names
     return True
 
 

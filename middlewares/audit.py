@@ -367,6 +367,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         is_a_bound = keep is None or is_count(keep, least=1)
         require(is_a_bound, "AuditMiddleware's keep", "a number of entries, 1 or more")
         self._track, self._mask, self._sink, self._keep = tuple(track), Mask(mask), sink, keep
+        self._masked_names = sorted(mask)  # for notifications too
         self._held: dict[str, Entry] = {}
         """What the sink has missed and no checkpoint holds."""
         if track or keep:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
@@ -188,6 +188,10 @@ def current_tenant() -> str | None:
     return run.store.tenant if (run := current_run()) else None
 
 
+def masked_by(layers: Iterable[object]) -> list[str]:
+    return [name for layer in layers for name in getattr(layer, "_masked_names", ())]
+
+
 def mark_model_calls(*, aside: bool) -> None:
     """Tell a `Conversation`'s stream whether this task's next model calls are the answer."""
     if current_run():
@@ -297,6 +301,7 @@ class Call:
         def stamped(record: CallRecord) -> None:
             change(record)
             record.place = record.place or self.origin.place
+            record.masked = masked_by(upstream.layers_in(self.channels).values())
             record.checkpoint_id = upstream.top_checkpoint_id() or record.checkpoint_id
 
         self.record = deepcopy(store.change(self.record, stamped, fenced=fenced))

@@ -27,7 +27,7 @@ from agentkit._options import MAX_PAGE, accepts, is_count, require
 from agentkit._steps import Steps, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
-from agentkit.hitl._conversation import ledger_of
+from agentkit.hitl._conversation import checked_name, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
@@ -42,7 +42,8 @@ class Inbox:
     """The reviews and unknown outcomes of all of one agent's threads. Make one in each process.
 
     Call `sweep()` every few seconds. Methods that start with `a` are async twins. Each function
-    that you pass may be async.
+    that you pass may be async. For a thread with a tenant, `roles` and `context` are also given
+    `tenant=`.
 
     Args:
         agent: The agent that the threads run. Agents that share a ledger need different `name`s.
@@ -82,7 +83,8 @@ class Inbox:
             )
         for option, given in {"roles": roles, "context": context, "notify": notify}.items():
             is_left_out = given is None and option != "roles"
-            is_function = callable(given) and accepts(given, 1)
+            also = () if option == "notify" else ("tenant",)
+            is_function = callable(given) and (accepts(given, 1) or accepts(given, 1, *also))
             require(is_left_out or is_function, f"Inbox's {option}", "a function of one argument")
         is_period = isinstance(remind_every, timedelta) and remind_every > timedelta()
         require(is_period or remind_every is None, "Inbox's remind_every", "a timedelta or None")
@@ -92,16 +94,22 @@ class Inbox:
         self._remind_every, self._wait_for_user = remind_every, wait_for_user
 
     def pending(
-        self, by: str | None = None, *, after: Review | None = None, limit: int = 100
+        self,
+        by: str | None = None,
+        *,
+        tenant: str | None = None,
+        after: Review | None = None,
+        limit: int = 100,
     ) -> list[Review]:
         """The open reviews, oldest first.
 
         Args:
-            by: Only those in which this person can fill a seat.
+            by: Only those in which this person can fill a seat, by their roles in its tenant.
+            tenant: Only this tenant's.
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._pending(by, _page(after, Review, "asked_at", limit)))
+        return run(self._pending(by, _page(after, Review, "asked_at", limit, tenant)))
 
     def decide(self, answer: Answer) -> Review:
         """Store one person's decision, and return the review as it then stands.
@@ -125,14 +133,17 @@ class Inbox:
         """
         run(self._sweep())
 
-    def unknown(self, *, after: UnknownCall | None = None, limit: int = 100) -> list[UnknownCall]:
+    def unknown(
+        self, *, tenant: str | None = None, after: UnknownCall | None = None, limit: int = 100
+    ) -> list[UnknownCall]:
         """The approved calls whose outcome is unknown, oldest first.
 
         Args:
+            tenant: Only this tenant's.
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._unknown(_page(after, UnknownCall, "found_at", limit)))
+        return run(self._unknown(_page(after, UnknownCall, "found_at", limit, tenant)))
 
     def resolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
         """Record what the outside system says of an unknown outcome, and tell the model.
@@ -151,6 +162,7 @@ class Inbox:
         name: str | None = None,
         since: datetime | None = None,
         *,
+        tenant: str | None = None,
         after: Review | None = None,
         limit: int = 100,
     ) -> list[Review]:
@@ -160,16 +172,22 @@ class Inbox:
             by: Only those in which this person decided.
             name: Only those of this tool.
             since: Only those closed at this time or later. With no zone, it is local time.
+            tenant: Only this tenant's.
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._history(_page(after, Review, "closed_at", limit), by, name, since))
+        return run(self._history(_page(after, Review, "closed_at", limit, tenant), by, name, since))
 
     async def apending(
-        self, by: str | None = None, *, after: Review | None = None, limit: int = 100
+        self,
+        by: str | None = None,
+        *,
+        tenant: str | None = None,
+        after: Review | None = None,
+        limit: int = 100,
     ) -> list[Review]:
         """`pending`, for async code."""
-        return await arun(self._pending(by, _page(after, Review, "asked_at", limit)))
+        return await arun(self._pending(by, _page(after, Review, "asked_at", limit, tenant)))
 
     async def adecide(self, answer: Answer) -> Review:
         """`decide`, for async code."""
@@ -180,10 +198,10 @@ class Inbox:
         await arun(self._sweep())
 
     async def aunknown(
-        self, *, after: UnknownCall | None = None, limit: int = 100
+        self, *, tenant: str | None = None, after: UnknownCall | None = None, limit: int = 100
     ) -> list[UnknownCall]:
         """`unknown`, for async code."""
-        return await arun(self._unknown(_page(after, UnknownCall, "found_at", limit)))
+        return await arun(self._unknown(_page(after, UnknownCall, "found_at", limit, tenant)))
 
     async def aresolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
         """`resolve`, for async code."""
@@ -195,25 +213,32 @@ class Inbox:
         name: str | None = None,
         since: datetime | None = None,
         *,
+        tenant: str | None = None,
         after: Review | None = None,
         limit: int = 100,
     ) -> list[Review]:
         """`history`, for async code."""
-        return await arun(self._history(_page(after, Review, "closed_at", limit), by, name, since))
+        return await arun(
+            self._history(_page(after, Review, "closed_at", limit, tenant), by, name, since)
+        )
 
     # Each of those, written once as steps
 
     def _pending(self, by: str | None, page: Page) -> Steps[list[Review]]:
-        roles = set() if by is None else (yield from self._roles_of(by))
-
-        def is_wanted(listed: Listed) -> bool:
-            can_sit = by is None or can_approve(listed.question, listed.record.user, by, roles)
-            return can_sit and not listed.question.is_overdue
-
-        if by is not None and not roles:
-            return []
-        found = yield blocking(self._reviews.open, "review", page._replace(is_wanted=is_wanted))
-        return PendingCalls(each.as_review() for each in found)  # type: ignore[return-value]
+        by, found, roles = by if by is None else _reviewer(by), list[Listed](), {}
+        batch = page._replace(limit=max(page.limit, 100)) if by else page
+        while len(found) < page.limit:
+            some = yield blocking(self._reviews.open, "review", batch)
+            for record, review in (each for each in some if not each.question.is_overdue):
+                if by and record.tenant not in roles:
+                    roles[record.tenant] = yield from self._roles_of(by, record.tenant)
+                if not by or can_approve(review, record.user, by, roles[record.tenant]):
+                    found.append(Listed(record, review))
+            if len(some) < batch.limit:
+                break
+            last = some[-1].as_review()
+            batch = batch._replace(after=(last.asked_at, last.id))
+        return PendingCalls(map(Listed.as_review, found[: page.limit]))  # type: ignore[return-value]
 
     def _unknown(self, page: Page) -> Steps[list[UnknownCall]]:
         found = yield blocking(self._reviews.open, "unknown", page)
@@ -223,6 +248,7 @@ class Inbox:
         require(by is None or _is_a_name(by), "history's by", "a reviewer's name")
         require(name is None or _is_a_name(name), "history's name", "a tool's name")
         require(isinstance(since, datetime | None), "history's since", "a datetime")
+        page = page._replace(is_wanted=lambda listed: listed.question.kind == "review")
         found = yield blocking(self._reviews.closed, page, by, name, since)
         return [each.as_review() for each in found]
 
@@ -232,9 +258,9 @@ class Inbox:
         listed = yield from self._find_open("review", answer.id)
         record, thread = listed.record, self._thread(listed.record.thread_id)
         given = yield blocking(read_answer, listed.question, answer.value, thread.store)
-        roles, today = (yield from self._roles_of(given.get("by"))), None
+        roles, today = (yield from self._roles_of(given.get("by"), record.tenant)), None
         if given["type"] in ("approve", "edit"):  # a refusal depends on nothing else
-            context = yield from self._context_of(record.user)
+            context = yield from self._context_of(record.user, record.tenant)
             thread.store.records[record.key] = record
             view = yield from thread.view(with_records=False)
             yield from self._refuse_if_left(view, record, answer.id)
@@ -277,7 +303,8 @@ class Inbox:
             text = None if result in (None, "") else checked_json(result)
         except ValueError as problem:
             raise InvalidAnswerError(f"The result {problem}.") from None
-        listed, roles = (yield from self._find_open("unknown", id)), (yield from self._roles_of(by))
+        listed = yield from self._find_open("unknown", id)
+        roles = yield from self._roles_of(by, listed.record.tenant)
         found = "did take effect" if happened else "did not take effect"
         message = f"Staff have checked: this call {found}." + (f"\n{text}" if text else "")
         answer = {"type": "resolve", "by": by, "status": "ok" if happened else "error"}
@@ -408,7 +435,10 @@ class Inbox:
             )
             error.retry_in = 0
             raise error
-        thread.has_more_to_do, thread.context = True, (yield from self._context_of(store.user))
+        thread.has_more_to_do, thread.context = (
+            True,
+            (yield from self._context_of(store.user, store.tenant)),
+        )
         try:
             view = yield from thread.proceed(view)
         except Exception:
@@ -430,7 +460,7 @@ class Inbox:
                 continue
             view = yield from thread.close(view)
             if record.user not in (None, store.user):  # threads were once shared
-                thread.context = yield from self._context_of(record.user)
+                thread.context = yield from self._context_of(record.user, store.tenant)
             view = yield from thread.deliver(view, record, closing=False)
         for key, question, due_at in postponed:
             latest = Listed(store.records[key], question)
@@ -440,23 +470,43 @@ class Inbox:
     def _thread(self, thread_id: str) -> Thread:
         return Thread(self._agent, thread_id, self._ledger)
 
-    def _roles_of(self, by: object) -> Steps[set[str]]:
-        if not _is_a_name(by):
-            raise NotAllowedError(f"Name the reviewer in up to {MAX_NAME} characters: by='li'.")
-        roles = yield users_function(self._roles, by)
+    def _roles_of(self, by: object, tenant: str | None) -> Steps[set[str]]:
+        roles = yield users_function(_in_tenant(self._roles, "roles", tenant), _reviewer(by))
         is_list = isinstance(roles, Iterable) and not isinstance(roles, str)
         held = list(roles) if is_list else [] if roles is None else [roles]
         if not all(isinstance(role, str) for role in held):
             raise errors.AgentConfigError("What roles() returns must be role names.")
         return {str.__str__(role) for role in held}
 
-    def _context_of(self, user: str | None) -> Steps[Any]:
-        return (yield users_function(self._context, user)) if self._context else None
+    def _context_of(self, user: str | None, tenant: str | None) -> Steps[Any]:
+        function = _in_tenant(self._context, "context", tenant)
+        return (yield users_function(function, user)) if function else None
 
     def _find_open(self, kind: str, name: str) -> Steps[Listed]:
         listed: Listed = yield blocking(self._reviews.find, kind, name)
         _still_open(listed and listed.question, name)
+        _in_tenant(self._context, "context", listed.record.tenant)  # or its run could not start
         return listed
+
+
+def _in_tenant(function: Any, option: str, tenant: str | None) -> Any:
+    """One that cannot do without a tenant is given `None` for a thread that has none."""
+    if function is None or (tenant is None and accepts(function, 1)):
+        return function
+    if accepts(function, 1, "tenant"):
+        return partial(function, tenant=tenant)
+    error = errors.AgentConfigError(
+        f"Inbox's {option} takes no tenant=, so nothing was done for tenant {tenant!r}. Write it "
+        f"as `def {option}(name, tenant=None)`."
+    )
+    error.retry_in = 0  # what is owed stays owed
+    raise error
+
+
+def _reviewer(by: Any) -> Any:
+    if not _is_a_name(by):
+        raise NotAllowedError(f"Name the reviewer in up to {MAX_NAME} characters: by='li'.")
+    return by
 
 
 def _put_off(until: str | None, question: Question) -> None:
@@ -481,8 +531,8 @@ def _is_a_name(name: object) -> bool:
     return not {"Cc", "Cs"} & set(map(unicodedata.category, name))  # controls and surrogates
 
 
-def _page(after: Any, kind: type, ordered_by: str, limit: int) -> Page:
+def _page(after: Any, kind: type, ordered_by: str, limit: int, tenant: str | None) -> Page:
     require(after is None or isinstance(after, kind), "after", "the last of the previous page")
     require(is_count(limit, least=1) and limit <= MAX_PAGE, "limit", f"from 1 to {MAX_PAGE:,}")
     time = after and getattr(after, ordered_by)
-    return Page((time, after.id) if time else None, limit)
+    return Page((time, after.id) if time else None, limit, checked_name(tenant, "tenant"))

@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from agentkit._calls.arguments import InvalidArguments
+from agentkit._calls.call import masked_by
 from agentkit._errors import HookMistakeError, NotAllowedError, StaleAnswerError, logger
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, empty_seats, now, person, timestamp
 from agentkit._ledger.store import ThreadStore, database_of, load_record
 from agentkit._steps import Steps, blocking, users_function
 from agentkit._upstream import Graph, without_the_call
+from agentkit.hitl._endings import layers_of
 from agentkit.hitl._types import InboxEvent, Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, approval_of
+from agentkit.middlewares.audit import Mask
 
 _OF_A_VOTE = ("by", "decision", "time")
 Cursor = tuple[datetime, str]
@@ -33,7 +36,6 @@ class Listed(NamedTuple):
 
     def as_review(self) -> Review:
         record, question = self.record, deepcopy(self.question)
-        votes = question.approvals if question.is_open else question.votes
         call = approval_of(question)
         # The default one repeats arguments that an edit may have replaced.
         text = without_the_call(call.description, call.name)
@@ -42,9 +44,10 @@ class Listed(NamedTuple):
             review_id=question.id,
             thread_id=record.thread_id,
             user=record.user,
+            tenant=record.tenant,
             asked_at=datetime.fromisoformat(question.asked_at),
             proposed_args=call.args,
-            decisions=[{key: v[key] for key in _OF_A_VOTE} | v.get("says", {}) for v in votes],
+            decisions=decisions_of(question, question.approvals if question.is_open else None),
             waiting_for=tuple(question.waiting_for),
             status=question.status,
             closed_at=datetime.fromisoformat(question.closed_at) if question.closed_at else None,
@@ -56,17 +59,46 @@ class Listed(NamedTuple):
             id=self.question.id,
             thread_id=self.record.thread_id,
             user=self.record.user,
+            tenant=self.record.tenant,
             name=self.record.name,
             args=deepcopy(self.question.args),
             idempotency_key=self.record.idempotency_key,
             reviewers=tuple(self.question.seats),
+            asked_at=datetime.fromisoformat(self.record.questions[0].asked_at),
             found_at=datetime.fromisoformat(self.question.asked_at),
         )
+
+    def for_an_event(self, masked: list[str]) -> Review | UnknownCall:
+        """With what the audit masks today, or masked when the call was made, masked."""
+        question, mask = self.question, Mask(names := [*masked, *self.record.masked])
+        if question.kind == "unknown":
+            return replace(self.as_unknown_call(), args=mask.data(deepcopy(question.args)))
+        every_form = [question.args, question.given_args, question.earlier_args]
+
+        def hidden(fields: dict[str, Any]) -> dict[str, Any]:
+            texts = fields.keys() & {"description", "message"} if names else ()
+            args = {key: mask.data(value) for key, value in fields.items() if key.endswith("args")}
+            return fields | args | {key: mask.text(fields[key] or "", every_form) for key in texts}
+
+        fields = hidden(vars(self.as_review()))
+        return replace(Review(**fields), decisions=list(map(hidden, fields["decisions"])))
+
+
+def decisions_of(question: Question, votes: Any = None) -> list[dict[str, Any]]:
+    """Of its last `votes`, or of all."""
+    found, earlier, voided = [], list(question.earlier_args), dict[str, Any]()
+    for vote in reversed(question.votes if votes is None else votes):
+        found.append({key: vote[key] for key in _OF_A_VOTE} | vote.get("says", {}) | voided)
+        if vote["decision"] == "edit" and earlier:
+            voided = {"voided_args": earlier.pop()[0]}
+    return found[::-1]
 
 
 class Page(NamedTuple):
     after: Cursor | None
     limit: int
+    tenant: str | None
+    """`None` is all of them, and `""` the threads that have none."""
     is_wanted: Callable[[Listed], object] = bool
 
 
@@ -75,6 +107,7 @@ class Reviews:
 
     def __init__(self, agent: Graph, ledger: Ledger | None) -> None:
         self._ledger, self._saver, self._agent = ledger, agent.checkpointer, agent.get_name()
+        self.masked = masked_by(layers_of(agent))
 
     def store(self, thread_id: str) -> ThreadStore:
         return ThreadStore(self._ledger, self._saver, thread_id, self._agent)
@@ -90,13 +123,12 @@ class Reviews:
 
     def open(self, kind: str, page: Page) -> list[Listed]:
         """Oldest first."""
-        return self._list(sql.PAGE_OF_OPEN, page, "", kind=kind)
+        return self._list(sql.PAGE_OF_OPEN, sql.OPEN_FILTERS, page, "", kind=kind)
 
     def closed(self, page: Page, by: str | None, name: str | None, since: Any) -> list[Listed]:
-        """Newest first."""
-        statement = sql.PAGE_OF_CLOSED if name is None else sql.PAGE_OF_CLOSED_BY_NAME
+        """Reviews and unknown outcomes, newest first."""
         given = {"by": person(by), "name": name, "since": timestamp(since) if since else ""}
-        return self._list(statement, page, "9999", **given)
+        return self._list(sql.PAGE_OF_CLOSED, sql.CLOSED_FILTERS, page, "9999", **given)
 
     def change(self, listed: Listed, change: Callable[[Question], object]) -> Listed:
         def its(record: CallRecord) -> Question:
@@ -122,11 +154,12 @@ class Reviews:
             database.upgraded_agents.add(self._agent)
         return database.read(statement, agent=self._agent, now=timestamp(), **values)
 
-    def _list(self, statement: str, wanted: Page, edge: str, **values: Any) -> list[Listed]:
+    def _list(self, text: str, filters: Any, wanted: Page, edge: str, **given: Any) -> list[Listed]:
         """With no cursor, it starts from the time `edge`."""
-        (cursor, limit, is_wanted), page = wanted, list[Listed]()
+        (cursor, limit, given["tenant"], is_wanted), page = wanted, list[Listed]()
+        used = {key: "TRUE" if given[key] is None else each for key, each in filters.items()}
         time, revision = (timestamp(cursor[0]), cursor[1]) if cursor else (edge, "")
-        read = partial(self.read, statement, limit=max(limit, 100), **values)
+        read = partial(self.read, text.format(**used), limit=max(limit, 100), **given)
         while len(page) < limit and (rows := read(time=time, revision=revision)):
             for row, record in self._readable(rows):
                 question = record.question(row.id)
@@ -223,7 +256,7 @@ def send_notifications(reviews: Reviews, notify: Any, remind_every: timedelta | 
 
     def send(listed: Listed) -> Steps[None]:
         listed, sent = (yield blocking(reviews.change, listed, remind)), []
-        call = listed.as_review() if listed.question.kind == "review" else listed.as_unknown_call()
+        call = listed.for_an_event(reviews.masked)
         for event in listed.question.events:
             try:
                 yield users_function(notify, InboxEvent(**event, call=call))

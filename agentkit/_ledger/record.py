@@ -307,6 +307,8 @@ class CallRecord:
     checkpoint_id: str | None = None
     """Where the thread stood when a run last changed it."""
     questions: list[Question] = field(default_factory=list)
+    masked: list[str] = field(default_factory=list)
+    """The names that its agent's audit masks. An inbox cannot see a sub-agent's middleware."""
     attempt: Attempt | None = None
     is_done: bool = False
     """Whether the thread has gone on from it."""

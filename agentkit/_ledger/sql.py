@@ -57,6 +57,12 @@ CREATE INDEX agentkit_threads_tenant ON agentkit_threads (agent, tenant, updated
     WHERE tenant IS NOT NULL;
 CREATE INDEX agentkit_threads_owner
     ON agentkit_threads (agent, coalesce(tenant, ''), owner, updated_at, thread_id);
+CREATE INDEX agentkit_calls_tenant ON agentkit_calls
+    (agent, coalesce(tenant, ''), open_kind, asked_at, open_revision) WHERE open_kind IS NOT NULL;
+CREATE INDEX agentkit_history_tenant
+    ON agentkit_history (agent, coalesce(tenant, ''), reviewer, closed_at, revision);
+CREATE INDEX agentkit_history_tenant_name
+    ON agentkit_history (agent, coalesce(tenant, ''), reviewer, name, closed_at, revision);
 CREATE INDEX agentkit_calls_deleted ON agentkit_calls (agent) WHERE place = 'deleted'
 """
 
@@ -163,17 +169,18 @@ _CLOSED = "agentkit_history h JOIN agentkit_calls c ON c.thread_id = h.thread_id
 FIND = f"""
     {_CALLS} FROM agentkit_calls c WHERE c.open_id = :id OR c.open_revision = :id
     UNION ALL {_CALLS} FROM {_CLOSED} WHERE h.question_id = :id OR h.revision = :id"""
+# A filter that is not used gives way to TRUE, so that each form has its index.
 PAGE_OF_OPEN = f"""
     {_CALLS}, open_id AS id, asked_at AS time, open_revision AS revision FROM agentkit_calls c
     WHERE agent = :agent AND open_kind = :kind AND (asked_at, open_revision) > (:time, :revision)
-    ORDER BY asked_at, open_revision LIMIT :limit"""
-_PAGE_OF_CLOSED = f"""
+        AND {{tenant}} ORDER BY asked_at, open_revision LIMIT :limit"""
+PAGE_OF_CLOSED = f"""
     {_CALLS}, h.question_id AS id, h.closed_at AS time, h.revision FROM {_CLOSED}
-    WHERE h.agent = :agent AND h.reviewer = :by AND h.kind = 'review' AND {{}}
+    WHERE h.agent = :agent AND h.reviewer = :by AND {{tenant}} AND {{name}}
         AND h.closed_at >= :since AND (h.closed_at, h.revision) < (:time, :revision)
     ORDER BY h.closed_at DESC, h.revision DESC LIMIT :limit"""
-PAGE_OF_CLOSED = _PAGE_OF_CLOSED.format("TRUE")
-PAGE_OF_CLOSED_BY_NAME = _PAGE_OF_CLOSED.format("h.name = :name")
+OPEN_FILTERS = {"tenant": "coalesce(tenant, '') = :tenant"}
+CLOSED_FILTERS = {"tenant": "coalesce(h.tenant, '') = :tenant", "name": "h.name = :name"}
 COUNT_ENDED = f"""
     SELECT count(*) + count(*) FILTER (WHERE h.kind = 'unknown') FROM {_CLOSED}
     WHERE h.thread_id = :thread_id AND h.reviewer = '' AND NOT c.is_live"""

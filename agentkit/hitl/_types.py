@@ -175,10 +175,12 @@ class Review(PendingCall):
         review_id: Names it in links and in the audit. An edit changes `id`, but not this.
         thread_id: The thread that it is on.
         user: Who asked for it.
+        tenant: That of its thread.
         asked_at: When it was opened.
         proposed_args: The arguments before any edit.
         decisions: Each `{"by", "decision", "time"}`, with any `message` or edited `args`. An open
-            review lists those that still count, and a closed one all.
+            review lists those that still count, and a closed one all. An approval that an edit
+            has voided has `voided_args`: what it was for.
         waiting_for: The roles of the seats that are still empty.
         status: `open`, `approved`, `rejected`, `responded`, `expired` or `withdrawn`.
         closed_at: When it was closed.
@@ -189,6 +191,7 @@ class Review(PendingCall):
     review_id: str
     thread_id: str
     user: str | None
+    tenant: str | None = None
     asked_at: datetime
     proposed_args: dict[str, Any]
     decisions: list[dict[str, Any]]
@@ -206,20 +209,24 @@ class UnknownCall:
         id: For `Inbox.resolve`.
         thread_id: The thread that it is on.
         user: Who asked for it.
+        tenant: That of its thread.
         name: The tool's name.
         args: The arguments that it ran with.
         idempotency_key: The key that the tool had, to look for in the outside system.
         reviewers: The seats of its review, if it had one.
+        asked_at: When the call first asked for approval; if it never did, `found_at`.
         found_at: When its outcome was found to be unknown.
     """
 
     id: str
     thread_id: str
     user: str | None
+    tenant: str | None = None
     name: str
     args: dict[str, Any]
     idempotency_key: str
     reviewers: tuple[str, ...]
+    asked_at: datetime
     found_at: datetime
 
 

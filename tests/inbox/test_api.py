@@ -192,6 +192,40 @@ def test_an_unknown_outcome_is_settled_once(shop, serve):
     assert "流水号 7" in shop.said
 
 
+def test_a_search_goes_by_the_day_and_the_type_of_a_persons_decision(shop, serve, clock):
+    site = shop.deploy(detach=True) and serve()
+    site.decide(slow := shop.ask(6000))
+    clock.advance(2 * DAY)
+    site.decide(slow, "wang")
+    site.decide(shop.ask(1), type="reject")
+    site.decide(shop.ask(2), type="edit", args={"yuan": 3})
+    between = (datetime.now(UTC) + DAY).isoformat()
+
+    def found(**query):
+        answer = site.client.get("/inbox/history", params=query, headers={"x-user": "zhao"})
+        return [review["args"]["yuan"] for review in site.wait(answer).json()]
+
+    assert found(by="Li", decision="approve", since=between) == [3]
+    assert found(by="LI", until=between) == [6000]
+    assert found(decision="reject") == [1]
+
+
+@one_setting
+def test_the_history_has_a_finding_on_a_call_that_no_staff_reviewed(shop, serve, clock):
+    shop.in_tool = raising(OutcomeUnknownError("no reply"))
+    (asked,), site = shop.deploy(reviewers=None).chat.send("退 80").pending, serve()
+    clock.advance(DAY)
+    shop.chat.resume(asked.approve())
+    (call,) = shop.inbox.unknown()
+    assert call.found_at - call.asked_at >= DAY
+    shop.inbox.resolve(call.id, happened=True, by="zhao", result="流水号 7")
+    (settled,) = site.get("/history").json()
+    assert datetime.fromisoformat(settled["asked_at"]) == call.asked_at
+    assert (settled["finding"]["by"], settled["finding"]["result"]) == ("zhao", "流水号 7")
+    assert "Staff have checked" not in str(settled)
+    assert shop.inbox.history() == []
+
+
 def test_a_cancelled_request_does_not_cut_off_the_tool(shop, serve):
     inside, go_on = threading.Event(), threading.Event()
     shop.in_tool = lambda: (inside.set(), go_on.wait(30))
@@ -227,7 +261,7 @@ def test_async_functions_run_on_the_apps_loop_beside_a_sync_checkpointer(shop, s
 @one_setting
 def test_openapi_describes_every_endpoint(shop, serve):
     paths = (shop.deploy() and serve(path="/staff/")).app.openapi()["paths"]
-    assert len(paths) == 8
+    assert len(paths) == 9
     listed = paths["/staff/pending"]["get"]["responses"]["200"]["content"]["application/json"]
     assert listed["schema"]["items"]["$ref"].endswith("/InboxReview")
     decide = paths["/staff/reviews/{review_id}/decide"]["post"]

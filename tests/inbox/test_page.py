@@ -20,7 +20,7 @@ from agentkit import Conversation, Inbox, Ledger, OutcomeUnknownError, create_ag
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server import inbox_router
 from agentkit.testing import ScriptedModel, tool_call
-from tests.inbox.shop import DAY, seats
+from tests.inbox.shop import DAY, raising, seats
 from tests.support import missing
 
 pytestmark = pytest.mark.slow
@@ -44,17 +44,21 @@ def shop(tmp_path):
 
     def refund(
         order: int,
-        yuan: Annotated[int, Field(gt=0, le=20_000)],
+        yuan: Annotated[int, Field(gt=0, le=100_000)],
         reason: str,
         method: Literal["card", "balance"] = "card",
     ) -> str:
         """Refund."""
         if reason == "timeout":
             raise OutcomeUnknownError("no reply")
+        if reason == "declined":
+            raise ValueError("The card has expired")
         paid.append({"order": order, "yuan": yuan, "reason": reason, "method": method})
         return "refunded"
 
     def reply(prompt):
+        if not proposed:
+            shop.in_model()
         return tool_call("refund", **proposed.pop()) if proposed else "OK."
 
     def ask(yuan, words="Please refund my order.", user="zhang", **args):
@@ -78,7 +82,7 @@ def shop(tmp_path):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        yield SimpleNamespace(url=url, ask=ask, inbox=inbox, paid=paid)
+        yield (shop := SimpleNamespace(url=url, ask=ask, inbox=inbox, paid=paid, in_model=bool))
         server.should_exit = True
         thread.join()
     ledger.close()
@@ -143,7 +147,7 @@ def test_several_reviews_by_keyboard(shop, visit):
     page.keyboard.type("No receipt\n")
     expect(cards(page).nth(1)).to_contain_text("You rejected it.")
     press("Approve")
-    expect(cards(page).last).to_contain_text("You approved it. Waiting for: manager")
+    expect(cards(page).last).to_contain_text("Waiting for: manager")
     shop.inbox.decide(shop.inbox.pending()[0].approve(by="wang"))
     expect(cards(page).last).to_contain_text("wang approved it. It has been done.")  # by polling
     assert [each["yuan"] for each in shop.paid] == [10, 9000]
@@ -158,7 +162,11 @@ def test_an_edit_survives_news_a_reload_and_an_outage(shop, visit):
     page = visit()
     button(page, "Edit").click()
     card, yuan = cards(page).first, page.get_by_label("Yuan")
-    for typed, problem in [("", "Fill this in."), ("1.5", "whole number"), ("30000", "most 20000")]:
+    for typed, problem in [
+        ("", "Fill this in."),
+        ("1.5", "whole number"),
+        ("300,000", "most 100,000"),
+    ]:
         yuan.fill(typed)
         button(card, "Approve with changes").click()
         expect(card.locator("[aria-invalid=true] + .problem")).to_contain_text(problem)
@@ -206,20 +214,21 @@ def test_anothers_edit_is_not_approved_unseen_and_a_link_outlives_it(shop, visit
     shop.ask(7000)
     review = shop.ask(6000)
     page = visit("wang", f"?review={review.review_id}")
-    expect(cards(page)).to_contain_text(["6000", "7000"])
+    expect(cards(page)).to_contain_text(["6,000", "7,000"])
     card = cards(page).first
     button(card, "Edit").click()
     card.get_by_label("Reason").fill("Goodwill")
     shop.inbox.decide(review.edit(review.args | {"yuan": 9000}, by="li"))
     catch_up(page)
     expect(card).to_contain_text("has changed since you saw it. li changed and approved it.")
-    expect(card.get_by_role("button")).to_have_text(["Show it as it is now"])
+    expect(card.locator(".value").nth(1)).to_have_text("9,000")
+    expect(card.get_by_role("button")).to_have_text(["Decide on it as it is now"])
     card.get_by_role("button").click()
     expect(card.get_by_label("Yuan")).to_have_value("9000")
     expect(card.get_by_label("Reason")).to_have_value("Goodwill")
     page.reload()
     button(card, "Discard changes").click()
-    expect(card).to_contain_text("9000Before: 6000")
+    expect(card).to_contain_text("9,000Before: 6,000")
     button(card, "Approve").click()
     expect(card).to_contain_text("It has been done.")
     page.reload()
@@ -255,14 +264,14 @@ def test_unknown_outcomes_and_the_history(shop, visit):
     assert_fits(page)
     shop.inbox.resolve(second.id, happened=False, by="zhao")
     catch_up(page)
-    expect(cards(page).last).to_contain_text("Someone else has settled this.")
+    expect(cards(page).last).to_contain_text("zhao found that it did not take effect.")
     button(page, "It took effect").click()
-    expect(cards(page).first).to_contain_text("Recorded: it took effect.")
+    expect(cards(page).first).to_contain_text("You found that it took effect.")
     page.get_by_role("link", name="History").click()
-    expect(cards(page)).to_contain_text(["It did not run.", "It has been done.", "Too late"])
+    expect(cards(page)).to_contain_text(["It had no effect.", "No. 7", "Too late"])
     assert_fits(page)
     today = date.today().isoformat()
-    for label, typed, count in [("Reviewer", "zhao", 1), ("To", "2001-01-01", 0), ("To", today, 1)]:
+    for label, typed, count in [("Reviewer", "Zhao", 2), ("To", "2001-01-01", 0), ("To", today, 2)]:
         page.get_by_label(label, exact=True).fill(typed)
         button(page, "Search").click()
         expect(cards(page)).to_have_count(count)
@@ -300,3 +309,105 @@ def test_a_decision_whose_answer_was_lost_is_not_called_refused(shop, visit):
     page.route("**/decide", as_a_second_press)
     button(page, "Approve").click()
     expect(page.locator(".card .notice")).to_have_text("You approved it. It has been done.")
+
+
+def values(card):
+    return card.locator(".fields .value")
+
+
+@pytest.mark.parametrize("is_offline", [False, True], ids=["online", "offline"])
+def test_a_closed_card_shows_what_ran(shop, visit, is_offline):
+    review, page = shop.ask(300), visit()
+    card = cards(page).first
+    button(card, "Edit").click()
+    expect(card).to_contain_text("zhang can read what you change here")
+    card.get_by_label("Yuan").fill("250")
+    page.context.set_offline(is_offline)
+    shop.inbox.decide(review.edit(review.args | {"yuan": 4500}, by="zhao"))
+    page.context.set_offline(False)
+    catch_up(page)
+    expect(card).to_contain_text("zhao changed and approved it. It has been done.")
+    expect(values(card)).to_have_text(["1024", "4,500", "Arrived broken", "card"])
+    expect(card.locator(".unsent input")).to_have_value("250")
+
+
+def test_an_approver_keeps_the_review_in_view_and_can_reject_it(shop, visit):
+    shop.inbox.decide(shop.ask(6000).approve(by="li"))
+    page = visit()
+    card = cards(page).first
+    expect(card.get_by_role("button")).to_have_text(["Reject…"])
+    expect(page).to_have_title("Inbox")
+    (review,) = shop.inbox.pending()
+    shop.inbox.decide(review.edit(review.args | {"yuan": 60_000}, by="zhao"))
+    catch_up(page)
+    expect(card.locator(".void")).to_have_text("Void since a later edit. It was for Yuan 6,000.")
+    button(card, "Reject…").click()
+    page.keyboard.type("Too much\n")
+    expect(card).to_contain_text("You rejected it. It did not run.")
+    expect(card.locator(".unsent")).to_have_count(0)
+    page.get_by_role("link", name="History").click()
+    expect(page.locator(".status:visible")).to_have_text("Rejected")
+    expect(card).to_contain_text("It was for Yuan 6,000.")
+    assert shop.paid == []
+
+
+def test_a_slow_or_failing_model_hides_no_outcome(shop, visit):
+    shop.ask(10), shop.ask(20), shop.ask(30, reason="declined")
+    page, may_speak = visit(), threading.Event()
+    shop.in_model = lambda: may_speak.wait(60)
+    try:
+        button(cards(page).first, "Approve").click()
+        expect(cards(page).first).to_contain_text("You approved it. It has been done.")
+    finally:
+        may_speak.set()
+    shop.in_model = raising(ConnectionError("The model is down"), times=9)
+    button(cards(page).nth(1), "Approve").click()
+    expect(cards(page).nth(1)).to_contain_text("You approved it. It has been done.")
+    button(cards(page).last, "Approve").click()
+    expect(cards(page).last).to_contain_text("The card has expired")
+    expect(cards(page).last).to_contain_text("It failed.")
+    assert [each["yuan"] for each in shop.paid] == [10, 20]
+
+
+def test_the_loser_of_two_findings_is_told_the_other(shop, visit):
+    shop.inbox.decide(shop.ask(20, reason="timeout").approve(by="li"))
+    (call,), page = shop.inbox.unknown(), visit(link="#unknown")
+
+    def overtake(route):
+        shop.inbox.resolve(call.id, happened=True, by="zhao", result="No. 7")
+        route.continue_()
+
+    page.route("**/resolve", overtake)
+    button(page, "It did not take effect").click()
+    expect(cards(page)).to_contain_text("not recorded. zhao found that it took effect.")
+    expect(cards(page).locator("q")).to_have_text("No. 7")
+
+
+def test_the_history_says_when_some_of_it_is_hidden(shop, visit):
+    shop.inbox.decide(shop.ask(10).approve(by="li"))
+    shop.inbox.decide(shop.ask(6000).reject(by="li"))
+    page = visit("wang", "#history")
+    expect(cards(page)).to_contain_text(["6,000"])
+    expect(page.get_by_text("Some matches are not shown")).to_be_visible()
+    page.get_by_label("Decision").select_option(label="Rejection")
+    button(page, "Search").click()
+    expect(page.get_by_text("Some matches are not shown")).to_be_hidden()
+
+
+def test_numbers_as_people_type_and_read_them(visit):
+    page = visit()
+    typed = {"6,000": 6000, ".5": 0.5, "-1 234.50": -1234.5, "６，０００。５": 6000.5, "+07.": 7}
+    typed |= dict.fromkeys(["1,5", "0,500", "6,00", "60,00,0", ".", "-", "1.000,5"])
+    shown = [(-60000, "yuan", "-60,000"), (1234.56789, "paid", "1,234.56789")]
+    shown += [(1024, name, "1024") for name in ("order", "user_id", "invoiceNo", "订单号")]
+    found = page.evaluate(
+        """async ([texts, values]) => {
+            const { read, shown } = await import("./inbox/page/fields.js");
+            return [
+                texts.map((text) => read({ kind: "number", schema: {} }, text).value),
+                values.map(([value, name]) => shown(value, [name])),
+            ];
+        }""",
+        [list(typed), shown],
+    )
+    assert found == [list(typed.values()), [text for _, _, text in shown]]

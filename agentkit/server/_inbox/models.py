@@ -1,7 +1,9 @@
 """What the inbox's API takes and returns. OpenAPI is made from these."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
@@ -10,13 +12,14 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from agentkit._calls.answers import arguments_schema
-from agentkit._inbox.reviews import Cursor, Listed, can_approve
+from agentkit._inbox.reviews import Cursor, Listed, can_approve, decisions_of
 from agentkit._ledger.record import CallRecord, person
-from agentkit._messages import media_in, users_messages
+from agentkit._messages import media_in, message_in, users_messages
 from agentkit._text import shorten
 from agentkit._upstream import default_description, without_the_call
 from agentkit.hitl import Answer
 from agentkit.hitl._view import ThreadView
+from agentkit.middlewares.audit import Mask
 from agentkit.server._exposure import Exposure, stored_messages
 
 _MAX_CHARACTERS = 2_000  # of each message that a reviewer is shown
@@ -30,17 +33,30 @@ class _Model(BaseModel):
 class InboxCaller(_Model):
     name: str
     roles: list[str]
+    tenant: str | None = None
 
     def may_see(self, listed: Listed) -> bool:
-        question, is_their_own = listed.question, person(self.name) == person(listed.record.user)
         # An edit that sheds a seat does not hide the review from those who were asked.
-        seats = {*question.seats, *question.asked.get("reviewers", ())}
-        return not seats or not (is_their_own or seats.isdisjoint(self.roles))
+        seats = {*listed.question.seats, *listed.question.asked.get("reviewers", ())}
+        return listed.record.tenant == self.tenant and (not seats or self._sits_in(seats, listed))
+
+    def can_reject(self, listed: Listed) -> bool:
+        review = listed.question
+        return review.is_open and not review.is_overdue and self._sits_in(review.seats, listed)
 
     def can_decide(self, listed: Listed) -> bool:
-        review, user = listed.question, listed.record.user
-        is_open = review.is_open and not review.is_overdue
-        return is_open and can_approve(review, user, self.name, self.roles)
+        return self.can_reject(listed) and can_approve(listed.question, None, self.name, self.roles)
+
+    def is_waiting(self, listed: Listed) -> bool:
+        """For others, having approved it."""
+        has_voted = any(person(vote["by"]) == person(self.name) for vote in listed.question.votes)
+        return has_voted and self.can_reject(listed) and not self.can_decide(listed)
+
+    def asked_for(self, listed: Listed) -> bool:
+        return person(self.name) == person(listed.record.user)
+
+    def _sits_in(self, seats: Iterable[str], listed: Listed) -> bool:
+        return not self.asked_for(listed) and any(role in self.roles for role in seats)
 
 
 class InboxVote(_Model):
@@ -50,6 +66,16 @@ class InboxVote(_Model):
     message: str | None = None
     args: dict[str, Any] | None = None
     """What an edit changed them to."""
+    voided_args: dict[str, Any] | None = None
+    """If an edit has since voided this approval: what it was for."""
+
+
+class InboxFinding(_Model):
+    by: str
+    time: datetime
+    happened: bool
+    result: str
+    """The receipt, or empty."""
 
 
 class _Listed(_Model):
@@ -62,6 +88,9 @@ class _Listed(_Model):
     args: dict[str, Any]
     reviewers: list[str]
     """The role of each seat."""
+    asked_at: datetime
+    finding: InboxFinding | None
+    """How the call's unknown outcome was settled."""
     cursor: str
     """Pass the last item's as `after` for the next page."""
 
@@ -77,13 +106,20 @@ class InboxReview(_Listed):
     allowed_decisions: list[str]
     waiting_for: list[str]
     decisions: list[InboxVote]
+    """All of them, voided ones too."""
+    version: int
+    """Of two readings, the later never has the lower one."""
     can_decide: bool
     """Whether the caller can fill a seat now."""
+    can_reject: bool
     status: str
-    """`open`, `approved`, `rejected`, `responded`, `expired` or `withdrawn`."""
+    """`open`, `approved`, `rejected`, `responded`, `expired` or `withdrawn`. In the history, also
+    `resolved`: an unknown outcome."""
     outcome: str | None
-    """`ok`, `error`, `unknown`, `not_run` or `passed_on`; null until its thread has gone on."""
-    asked_at: datetime
+    """`ok`, `error`, `unknown`, `not_run` or `passed_on`; null until the call has ended."""
+    is_running: bool
+    error: str | None
+    """The tool's own words, if it failed."""
     expires_at: datetime | None
     closed_at: datetime | None
     args_schema: dict[str, Any] | None
@@ -91,15 +127,25 @@ class InboxReview(_Listed):
 
     @classmethod
     def of(cls, listed: Listed, caller: InboxCaller, **more: Any) -> Self:
-        review = listed.as_review()
+        (record, question), review = listed, listed.as_review()
+        if record.attempt:  # its end is known before a slow or failing model has told the user
+            more["outcome"] = replace(record, is_done=True).outcome_of(question)
+        if question.kind == "unknown":  # its one vote is the finding
+            more["asked_at"] = record.questions[0].asked_at
+        more["decisions"] = decisions_of(question) if question.kind == "review" else []
         if review.description == _STOCK_DESCRIPTION:  # it tells a reviewer nothing
             more["description"] = ""
-        if listed.question.is_overdue:  # it takes no decision, though no sweep has closed it yet
+        if question.is_overdue:  # it takes no decision, though no sweep has closed it yet
             more |= {"status": "expired", "waiting_for": []}
         return cls(
             **vars(review) | more,
             can_decide=caller.can_decide(listed),
-            args_schema=arguments_schema(listed.question),
+            can_reject=caller.can_reject(listed),
+            version=record.version,
+            is_running=record.is_started,
+            error=_error_of(record) if more.get("outcome") == "error" else None,
+            finding=_finding_of(record),
+            args_schema=arguments_schema(question),
             cursor=_cursor(review.closed_at or review.asked_at, review.id),
         )
 
@@ -121,8 +167,8 @@ class InboxUnknownCall(_Listed):
 
     @classmethod
     def of(cls, listed: Listed) -> Self:
-        call = listed.as_unknown_call()
-        return cls(**vars(call), cursor=_cursor(call.found_at, call.id))
+        call, finding = listed.as_unknown_call(), _finding_of(listed.record)
+        return cls(**vars(call), finding=finding, cursor=_cursor(call.found_at, call.id))
 
 
 class InboxDecision(_Model, extra="forbid", strict=True):
@@ -169,6 +215,20 @@ class InboxProblem(_Model):
     detail: str
     fields: list[InboxFieldError] = []
     """The arguments of an edit that were refused."""
+
+
+def _finding_of(record: CallRecord) -> InboxFinding | None:
+    if not (record.unknown and record.unknown.votes):
+        return None
+    (found,) = decisions_of(record.unknown)
+    receipt = found["message"].partition("\n")[2]  # the first line is ours, for the model
+    return InboxFinding(**found, happened=found["status"] == "ok", result=receipt)
+
+
+def _error_of(record: CallRecord) -> str:
+    attempt: Any = record.attempt
+    message = message_in(attempt.get("result"), ...)
+    return Mask(record.masked).text(message.text if message else attempt["error"], attempt["args"])
 
 
 def _cursor(time: datetime, id: str) -> str:

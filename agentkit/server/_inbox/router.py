@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
@@ -16,10 +16,20 @@ from pydantic import BaseModel, Field
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
 from agentkit._inbox.inbox import MAX_NAME, Inbox
 from agentkit._inbox.reviews import Listed, Page
+from agentkit._ledger.record import person, timestamp
 from agentkit._options import MAX_PAGE, require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
-from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
+from agentkit.hitl._conversation import checked_name
+from agentkit.server._http import (
+    Identify,
+    Model,
+    call_with,
+    identity_of,
+    load_json,
+    read_body,
+    validated,
+)
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.models import InboxCaller as Caller
 from agentkit.server._inbox.models import InboxReview, InboxReviewInFull
@@ -49,7 +59,8 @@ _REFUSALS = {
 }
 
 
-_AFTER = Query(max_length=200, description="The last `cursor` of the previous page.")
+After = Annotated[str | None, Query(max_length=200, description="The last page's last `cursor`.")]
+Decision = Literal["approve", "edit", "reject", "respond", "resolve"] | None
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE)]
 Count = Annotated[int, Query(ge=0, le=20)]
 Name = Annotated[str | None, Query(max_length=MAX_NAME, pattern=r"^[^\x00-\x1f]+$")]
@@ -61,6 +72,7 @@ def inbox_router(
     inbox: Inbox,
     *,
     identify: Identify,
+    tenant: Identify | None = None,
     path: str = "/inbox",
     sweep_every: float | timedelta | None = None,
     shutdown_wait: float | timedelta = 25,
@@ -71,6 +83,8 @@ def inbox_router(
         inbox: Its `roles` say who gets in, and what each person sees.
         identify: Returns who is calling, or `None` for a 401. It may be async, and may raise
             `HTTPException`, to redirect to a login for one.
+        tenant: Returns the caller's tenant, the only one of which they see anything. With none,
+            they see only the threads that have none. It may be async.
         sweep_every: Call `inbox.sweep()` this long after the last one ended, for as long as the
             app lives: a `timedelta` or seconds.
         shutdown_wait: How long a sweep or a decision in progress gets to end at shutdown.
@@ -82,6 +96,7 @@ def inbox_router(
     """
     require(isinstance(inbox, Inbox), "inbox_router's inbox", "an Inbox")
     require(callable(identify), "inbox_router's identify", "a function of the request")
+    require(callable(tenant or identify), "inbox_router's tenant", "a function of the request")
     require(isinstance(path, str) and path[:1] == "/", "inbox_router's path", 'like "/inbox"')
     every = None if sweep_every is None else seconds(sweep_every, "inbox_router's sweep_every")
     require(every != 0, "inbox_router's sweep_every", "more than zero, or None")
@@ -93,9 +108,10 @@ def inbox_router(
         if every:
             worker.start()
         name = await identity_of(identify, request)
-        if not (roles := await arun(inbox._roles_of(name))):
+        own = checked_name(await call_with(tenant, request) or None, "tenant") if tenant else None
+        if not (roles := await arun(inbox._roles_of(name, own))):
             raise NotAllowedError(f"{name!r} holds no role, so has no inbox.")
-        return Caller(name=name, roles=sorted(roles))
+        return Caller(name=name, roles=sorted(roles), tenant=own)
 
     @router.get(path or "/", response_class=HTMLResponse)
     async def inbox_page(request: Request) -> Response:
@@ -125,24 +141,31 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
     guards = [Depends(_refuse_other_sites)]
     router = APIRouter(route_class=_Route, dependencies=guards, responses=_described(401, 403, 422))
     caller: Any = Depends(admit)
-    paged: Any = Depends(_page)
     reviews = inbox._reviews
+
+    def page_of(after: After = None, limit: Limit = 100, me: Caller = caller) -> Page:
+        return Page(api.place_of(after), limit, me.tenant or "")
+
+    paged: Any = Depends(page_of)
 
     async def find(me: Caller, kind: str, id: str) -> Listed:
         if (listed := await run_in_threadpool(reviews.find, kind, id)) and me.may_see(listed):
             return listed
         raise HTTPException(404, "There is nothing under this id that your roles cover.")
 
-    @router.get("/me")
+    @router.get("/me", response_model_exclude_none=True)
     def get_caller(me: Caller = caller) -> Caller:
         """Who is calling, and the roles that they hold."""
         return me
 
     @router.get("/pending")
-    def list_pending(page: Page = paged, me: Caller = caller) -> list[InboxReview]:
-        """The open reviews in which the caller can fill a seat, oldest first."""
-        found = reviews.open("review", page._replace(is_wanted=me.can_decide))
-        return [InboxReview.of(listed, me) for listed in found]
+    def list_pending(
+        mine: bool = False, page: Page = paged, me: Caller = caller
+    ) -> list[InboxReview]:
+        """The open reviews in which the caller can fill a seat, oldest first. With `mine`, those
+        that the caller has approved and that wait for others."""
+        page = page._replace(is_wanted=me.is_waiting if mine else me.can_decide)
+        return [InboxReview.of(listed, me) for listed in reviews.open("review", page)]
 
     @router.get("/reviews/{review_id}", responses=_described(404))
     async def get_review(
@@ -175,6 +198,11 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
         found = reviews.open("unknown", page._replace(is_wanted=me.may_see))
         return list(map(api.InboxUnknownCall.of, found))
 
+    @router.get("/unknown/{id}", responses=_described(404))
+    async def get_unknown(id: str, me: Caller = caller) -> api.InboxUnknownCall:
+        """One unknown outcome, with its `finding` once it is settled."""
+        return api.InboxUnknownCall.of(await find(me, "unknown", id))
+
     @router.post("/unknown/{id}/resolve", status_code=204, **_takes(api.InboxResolution))
     async def resolve_unknown(id: str, request: Request, me: Caller = caller) -> None:
         """Record what the outside system says of an unknown outcome."""
@@ -184,24 +212,40 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
 
     @router.get("/history")
     def list_history(
+        response: Response,
         by: Name = None,
+        decision: Decision = None,
         name: Name = None,
         since: Time = None,
         until: Time = None,
         page: Page = paged,
         me: Caller = caller,
     ) -> list[InboxReview]:
-        """Closed reviews, newest first: those in which `by` decided, of the tool `name`, and
-        closed from `since` and before `until`."""
-        before = page.after or ((until, "") if until else None)
-        found = reviews.closed(Page(before, page.limit, me.may_see), by, name, since)
+        """Closed reviews and settled outcomes, newest first, of the tool `name`. `since` and
+        `until` bound the time of a `decision` made `by` that person, or with neither the time of
+        closing. The header `Inbox-Hidden` says that some were left out, as for other roles."""
+        start, end = timestamp(since) if since else "", timestamp(until) if until else "9999"
+
+        def is_sought(vote: dict[str, Any]) -> bool:
+            types = (None, vote["decision"], vote["decision"].replace("edit", "approve"))
+            is_theirs = not by or person(by) == person(vote["by"])
+            return is_theirs and decision in types and start <= vote["time"] < end
+
+        def is_wanted(listed: Listed) -> bool:
+            question = listed.question
+            # A finding is shown with its call's review, if that had one.
+            is_shown = question.kind == "review" or not question.seats
+            if not (any(map(is_sought, question.votes)) if by or decision else is_shown):
+                return False
+            if not (me.may_see(listed) or me.asked_for(listed)):  # or they could learn who decided
+                response.headers["Inbox-Hidden"] = "true"
+            return me.may_see(listed)
+
+        before = page.after or ((until, "") if until and not (by or decision) else None)
+        found = reviews.closed(page._replace(after=before, is_wanted=is_wanted), by, name, since)
         return [InboxReview.of(listed, me) for listed in found]
 
     return router
-
-
-def _page(after: Annotated[str | None, _AFTER] = None, limit: Limit = 100) -> Page:
-    return Page(api.place_of(after), limit)
 
 
 async def _read_as(model: type[Model], request: Request) -> Model:

@@ -4,12 +4,14 @@
 //
 // call: {id, name, args} and, if there are any, {title, description, schema (the JSON Schema of
 //   args), allowedDecisions, expiresAt, canRemember, proposedArgs (shown as "before"), details (a
-//   node to show above the buttons), draftKey (default: id)}. Read it with parseJson of dom.js.
+//   node to show above the buttons), draftKey (default: id), reader (who will see an edit or a
+//   reason, if not the person at the card)}. Read it with parseJson of dom.js.
 // decide(decision) gets {type: "approve", remember?}, {type: "edit", args}, {type: "reject",
 //   message?} or {type: "respond", message}. The card is busy until its promise settles. If that
 //   resolves, the draft is forgotten. If it rejects, the draft stays, and the card shows the
 //   error's `message`, and its `fields` (those of InvalidAnswerError) beside their inputs.
-// element.close(text) says why it can no longer be decided; what was typed stays readable.
+// element.close(text) says why it can no longer be decided. It shows `args`, and apart from them
+//   what had been typed.
 // element.hasDraft() is whether anything has been typed.
 //
 // A new card with the same draftKey, after a reload too, has what was typed. Keep the element
@@ -56,7 +58,8 @@ export function approvalCard(call, decide) {
 
   function draw() {
     form = draft.isEditing && editForm(args, schema, draft.typed, () => (saveDraft(draftKey, draft), drawActions()));
-    fill(body, form ? form.element : fieldList(args, schema, call.proposedArgs));
+    const hint = call.reader && h("p.reader", {}, words.seesEdit(printable(call.reader)));
+    fill(body, form ? [hint, form.element] : fieldList(args, schema, call.proposedArgs));
     drawActions();
   }
 
@@ -65,7 +68,7 @@ export function approvalCard(call, decide) {
     fill(
       actions,
       call.canRemember && !isEdited() && h("label.remember", {}, remember, words.remember),
-      (allows("approve") || isEdited()) && button(isEdited() ? words.approveEdited : words.approve, approve, ".primary"),
+      (allows("approve") || (isEdited() && allows("edit"))) && button(isEdited() ? words.approveEdited : words.approve, approve, ".primary"),
       allows("edit") && !form && button(words.edit, () => change({ isEditing: true }, ".form [id]"), ".edit"),
       form && button(words.discard, () => change({ isEditing: false, typed: {} }, ".edit")),
       ["reject", "respond"]
@@ -85,6 +88,7 @@ export function approvalCard(call, decide) {
     input.onkeydown = (event) => void (isEnter(event) && !event.repeat && !isBusy && !isClosed && confirm());
     return [
       h("label.message", {}, words[`${type}Label`], input),
+      call.reader && h("p.reader", {}, words.hearsReason(printable(call.reader))),
       button(words[`${type}Now`], confirm, type === "reject" ? ".danger" : ".primary"),
       button(words.back, () => change({ saying: null }, `.${type}`)),
     ];
@@ -124,9 +128,14 @@ export function approvalCard(call, decide) {
 
   card.hasDraft = () => isEdited() || draft.message !== "";
   card.close = (text) => {
-    isClosed = true;
     card.classList.add("closed");
-    for (const each of card.querySelectorAll("button, .remember, .deadline")) each.remove();
+    if (!isClosed) {
+      const typed = [isEdited() && form.changedRows(), draft.message && actions.querySelector(".message")];
+      fill(body, fieldList(args, schema, call.proposedArgs));
+      fill(actions, typed.some(Boolean) && h("div.form.unsent", {}, h("p", {}, words.unsent), typed));
+    }
+    isClosed = true;
+    for (const each of card.querySelectorAll("button, .deadline")) each.remove();
     for (const each of card.querySelectorAll("input, textarea, select")) {
       Object.assign(each, { readOnly: true, disabled: each.matches("select"), oninput: null });
     }

@@ -54,8 +54,7 @@ export function read({ kind, schema, isRequired }, text) {
   if (kind === "string") return { value: text };
   const isNumber = kind === "number" || kind === "integer";
   try {
-    // A Chinese input method types full-width digits, and a full stop for the point.
-    const value = parseJson(isNumber ? text.normalize("NFKC").replace("。", ".") : text);
+    const value = parseJson(isNumber ? asJsonNumber(text) : text);
     const fits = kind === "integer" ? Number.isInteger(value) : Number.isFinite(value);
     return !isNumber || fits || JSON.isRawJSON?.(value) ? { value } : { rule: kind };
   } catch {
@@ -63,11 +62,26 @@ export function read({ kind, schema, isRequired }, text) {
   }
 }
 
+/** A comma counts only between thousands: "1,5" may mean one and a half, so it is refused. */
+function asJsonNumber(typed) {
+  // A Chinese input method types full-width digits, and a full stop for the point.
+  const text = typed.normalize("NFKC").replace("。", ".").trim();
+  const [, sign, whole, fraction] = text.match(/^([+-]?)(?=\.?\d)([1-9]\d{0,2}(?:[, ]\d{3})+|\d*)(?:\.(\d*))?$/) ?? [];
+  if (whole === undefined) return text;
+  return `${sign.replace("+", "")}${BigInt(whole.replace(/\D/g, ""))}${fraction ? `.${fraction}` : ""}`;
+}
+
 export function withValue(args, [name, ...rest], value) {
   return { ...args, [name]: rest.length ? withValue(args[name], rest, value) : value };
 }
 
-export function shown(value) {
+// A number that names something, such as an order or a year, is read without separators.
+const NAMES_SOMETHING = /((^|[_\W])(id|no|number|order|invoice|ticket|account|card|code|pin|sku|phone|zip|port|year)|号|码|年份?)$/i;
+
+export function shown(value, path = []) {
+  if (typeof value === "number" && !NAMES_SOMETHING.test(path.at(-1)?.replace(/(?<=[a-z])(?=[A-Z])/g, "_"))) {
+    return String(value).replace(/^-?\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, ","));
+  }
   if (value == null || value === "") return words.empty;
   if (typeof value === "boolean") return value ? words.yes : words.no;
   return printable(typeof value === "string" ? value : JSON.stringify(value, null, 2));
@@ -78,8 +92,8 @@ export function fieldList(args, schema, before = args) {
   const rows = fieldsOf(args, schema).map(({ label, value, path }) => {
     const old = valueAt(before, path);
     if (value === undefined && old === undefined) return null;
-    const was = !isSame(old, value) && h("span.before", {}, words.before, h("del", {}, shown(old)));
-    return h("div", {}, h("dt", {}, label), h("dd", {}, h("span.value", {}, shown(value)), was));
+    const was = !isSame(old, value) && h("span.before", {}, words.before, h("del", {}, shown(old, path)));
+    return h("div", {}, h("dt", {}, label), h("dd", {}, h("span.value", {}, shown(value, path)), was));
   });
   return h("dl.fields", {}, rows);
 }

@@ -10,6 +10,7 @@ let lastId = 0;
 export function editForm(args, schema, typed, onChange) {
   const rows = fieldsOf(args, schema).map((field) => row(field, typed, onChange));
   const element = h("div.form", {}, rows.map((each) => each.element));
+  const changes = () => rows.filter(({ field }) => field.key in typed);
 
   /** Put each error beside its field, and return those that have none. */
   function mark(errors) {
@@ -20,22 +21,21 @@ export function editForm(args, schema, typed, onChange) {
 
   /** Only what was changed is read back, so the rest stays exactly as it was proposed. */
   function edited() {
-    const changes = rows.filter(({ field }) => field.key in typed);
-    const found = changes.map(({ field }) => ({ path: field.path, ...read(field, typed[field.key]) }));
+    const found = changes().map(({ field }) => ({ path: field.path, ...read(field, typed[field.key]) }));
     return {
       args: found.reduce((all, { path, value }) => withValue(all, path, value), args),
       errors: found.filter((each) => each.rule),
     };
   }
 
-  return { element, mark, edited };
+  return { element, mark, edited, changedRows: () => changes().map((each) => each.element) };
 }
 
 function row(field, typed, onChange) {
   const id = `field-${++lastId}`;
   const original = textOf(field, field.value);
   const input = control(field, original);
-  const before = h("span.before", {}, words.before, h("del", {}, shown(field.value)));
+  const before = h("span.before", {}, words.before, h("del", {}, shown(field.value, field.path)));
   const problem = h("span.problem", { id: `${id}-problem` });
   input.id = id;
   input.setAttribute("aria-describedby", problem.id);
@@ -77,5 +77,5 @@ function wording(field, { path, rule, message }) {
   if (inside) return `${inside}: ${message}`;
   const name = rule === "type" ? field.kind : rule;
   const isKnown = Object.hasOwn(rules, name) && name !== "json" && (!rules[name].length || name in field.schema);
-  return isKnown || !message ? rules[name](field.schema[name]) : message;
+  return isKnown || !message ? rules[name](shown(field.schema[name], field.path)) : message;
 }

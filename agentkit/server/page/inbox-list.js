@@ -7,9 +7,10 @@ import { say } from "./inbox-words.js";
 
 /**
  * `entryFor(item, dismissButton)` makes an `{element, update(item)}`. It may be async, and so may
- * `update`, which gets no item once the list has none under that key.
+ * `update`, which gets no item once the list has none under that key. The items of a second
+ * query, `alsoListed`, are shown and not counted.
  */
-export function liveList({ path, keyOf, entryFor, emptyText }) {
+export function liveList({ path, alsoListed, keyOf, entryFor, emptyText }) {
   const entries = new Map();
   const cards = h("div.cards");
   const empty = h("p.empty", { hidden: true }, emptyText);
@@ -40,10 +41,11 @@ export function liveList({ path, keyOf, entryFor, emptyText }) {
 
   async function catchUp() {
     const { items, hasMore } = await firstOf(path, wanted);
-    const listed = new Map(items.map((item) => [keyOf(item), item]));
+    const also = alsoListed ? await firstOf(path, wanted, alsoListed) : { items: [] };
+    const listed = new Map([...items, ...also.items].map((item) => [keyOf(item), item]));
     await Promise.all([...entries].map(([key, entry]) => entry.update(listed.get(key))));
-    await add(items.filter((item) => !entries.has(keyOf(item))));
-    more.hidden = !hasMore;
+    await add([...listed.values()].filter((item) => !entries.has(keyOf(item))));
+    more.hidden = !hasMore && !also.hasMore;
     empty.hidden = entries.size > 0;
     return `${items.length || ""}${hasMore ? "+" : ""}`;
   }

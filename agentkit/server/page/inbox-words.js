@@ -23,31 +23,42 @@ export const say = translated({
   edit: [(who) => `${who} changed and approved it.`, (who) => `${who}已修改并批准。`],
   reject: [(who) => `${who} rejected it.`, (who) => `${who}已拒绝。`],
   respond: [(who) => `${who} answered in its place.`, (who) => `${who}已代为答复。`],
+  voided: [(what) => `Void since a later edit. It was for ${list(what)}.`, (what) => `因之后的修改而作废。当时批准的是：${list(what)}。`],
+  voidedAlone: ["Void since a later edit.", "因之后的修改而作废。"],
+  beforeTheEdit: [(text) => `Written before the edit: ${text}`, (text) => `修改前的说明：${text}`],
+  running: ["It has started, and has no result yet.", "已开始执行，尚无结果。"],
+  toolSaid: ["The tool reported:", "工具返回的错误："],
+  foundDone: [(who) => `${who} found that it took effect.`, (who) => `${who}已核实：已生效。`],
+  foundNotDone: [(who) => `${who} found that it did not take effect.`, (who) => `${who}已核实：未生效。`],
   tooLate: ["Your decision was not recorded.", "你的决定未被记录。"],
   first: ["Someone else decided first.", "其他人已先行处理。"],
   changed: ["This request has changed since you saw it.", "此申请在你查看后有了变动。"],
-  showLatest: ["Show it as it is now", "查看最新内容"],
+  showLatest: ["Decide on it as it is now", "按最新内容审核"],
   expiredNote: ["The deadline passed, and it did not run.", "已超过期限，未执行。"],
   withdrawnNote: ["The request was withdrawn, and it did not run.", "申请已撤回，未执行。"],
   gone: ["This request has been deleted, or is not one that you can see.", "此申请已被删除，或你无权查看。"],
 
   nothingUnknown: ["There is nothing to check.", "暂无待核实事项。"],
   doubt: [
-    "This was approved and started, but nobody knows whether it took effect. Look it up in the outside system.",
-    "此操作已获批准并已开始执行，但不确定是否生效。请到外部系统核实。",
+    "This was started, but nobody knows whether it took effect. Look it up in the outside system.",
+    "此操作已开始执行，但不确定是否生效。请到外部系统核实。",
   ],
   key: ["Its reference there: ", "外部系统中的查询号："],
   note: ["Receipt or note (optional)", "凭证或备注（选填）"],
   happened: ["It took effect", "已生效"],
   didNotHappen: ["It did not take effect", "未生效"],
-  recorded: [(finding) => `Recorded: ${finding.toLowerCase()}.`, (finding) => `已记录：${finding}。`],
-  settled: ["Someone else has settled this.", "其他人已核实此事项。"],
+  unknownSince: [(time) => `In doubt since ${time}`, (time) => `自 ${time} 起结果不明`],
 
   by: ["Reviewer", "审核人"],
+  decision: ["Decision", "决定"],
   name: ["Tool", "工具"],
   since: ["From", "开始日期"],
   until: ["To", "结束日期"],
   search: ["Search", "查询"],
+  someHidden: [
+    "Some matches are not shown, because they are for roles that you do not hold.",
+    "部分记录属于你没有的角色，未予显示。",
+  ],
   nothingFound: ["Nothing was found.", "没有找到记录。"],
 });
 
@@ -57,6 +68,17 @@ export const statuses = translated({
   responded: ["Answered", "已答复"],
   expired: ["Expired", "已过期"],
   withdrawn: ["Withdrawn", "已撤回"],
+  resolved: ["Checked", "已核实"],
+});
+
+/** What the history can be searched for. */
+export const decisions = translated({
+  "": ["Any", "全部"],
+  approve: ["Approval", "批准"],
+  edit: ["Edit", "修改"],
+  reject: ["Rejection", "拒绝"],
+  respond: ["Answer", "答复"],
+  resolve: ["Check", "核实"],
 });
 
 export const outcomes = translated({
@@ -65,6 +87,7 @@ export const outcomes = translated({
   error: ["It failed.", "执行失败。"],
   unknown: ["Nobody knows yet whether it took effect.", "是否生效尚待核实。"],
   not_run: ["It did not run.", "未执行。"],
+  no_effect: ["It had no effect.", "未生效。"],
   passed_on: ["It went on to another review.", "已转入下一项审核。"],
 });
 
@@ -76,6 +99,7 @@ export const refusals = translated({
   ],
   401: ["You are not signed in. Sign in, then come back to this page.", "你尚未登录，请登录后再回到此页面。"],
   403: ["Your account is not allowed to do this. Ask for a reviewer's role.", "你的账号没有相应的审核权限。"],
+  409: ["Someone else got there first.", "其他人已先行处理。"],
   413: ["That is too long to send.", "内容过长，无法提交。"],
   422: ["That was refused: ", "未能提交："],
 });

@@ -35,7 +35,7 @@ function showTab() {
 
 async function catchUp() {
   const person = await get("me");
-  if (person.name !== me?.name) open(person); // someone else may have signed in, in another tab
+  if (person.name !== me?.name || person.tenant !== me.tenant) open(person); // someone else may have signed in, in another tab
   fill(caller, say.caller(printable(person.name), person.roles));
   for (const { refresh, badge } of tabs) {
     const count = (await refresh()) ?? "";

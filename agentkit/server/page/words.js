@@ -29,6 +29,9 @@ export const words = translated({
   empty: ["(empty)", "（空）"],
   yes: ["Yes", "是"],
   no: ["No", "否"],
+  seesEdit: [(who) => `${who} can read what you change here, word for word.`, (who) => `你在此修改的内容，${who} 可以看到原文。`],
+  hearsReason: [(who) => `${who} may be told this, word for word.`, (who) => `${who} 可能会看到这段话的原文。`],
+  unsent: ["You had typed:", "你曾输入："],
   sending: ["Sending…", "正在提交…"],
   checkFields: ["Nothing was sent. Check the marked fields.", "尚未提交，请检查标出的字段。"],
   inexact: [
