@@ -218,9 +218,8 @@ class Inbox:
         limit: int = 100,
     ) -> list[Review]:
         """`history`, for async code."""
-        return await arun(
-            self._history(_page(after, Review, "closed_at", limit, tenant), by, name, since)
-        )
+        page = _page(after, Review, "closed_at", limit, tenant)
+        return await arun(self._history(page, by, name, since))
 
     # Each of those, written once as steps
 
@@ -435,10 +434,8 @@ class Inbox:
             )
             error.retry_in = 0
             raise error
-        thread.has_more_to_do, thread.context = (
-            True,
-            (yield from self._context_of(store.user, store.tenant)),
-        )
+        thread.context = yield from self._context_of(store.user, store.tenant)
+        thread.has_more_to_do = True
         try:
             view = yield from thread.proceed(view)
         except Exception:

@@ -69,7 +69,7 @@ class Listed(NamedTuple):
         )
 
     def for_an_event(self, masked: list[str]) -> Review | UnknownCall:
-        """With what the audit masks today, or masked when the call was made, masked."""
+        """Less what the audit masks today, and what it did when the call was made."""
         question, mask = self.question, Mask(names := [*masked, *self.record.masked])
         if question.kind == "unknown":
             return replace(self.as_unknown_call(), args=mask.data(deepcopy(question.args)))

@@ -54,7 +54,8 @@ def test_delete_erases_a_thread_and_its_reviews_but_not_while_it_runs(shop, deta
     with pytest.raises(StaleAnswerError):
         shop.inbox.decide(call.approve(by="li"))
     shop.inbox.sweep()
-    assert (shop.state.get("messages", []), shop.inbox.history(), shop.events) == ([], [], [])
+    assert (shop.state.get("messages", []), shop.inbox.history()) == ([], [])
+    assert [(event.kind, event.call.args) for event in shop.events] == [("closed", {})]
 
 
 def dump(path):

@@ -51,6 +51,15 @@ def test_each_review_goes_by_its_own_tenant(shop):
 
 
 @one_setting
+def test_a_page_of_one_persons_reviews_reads_past_other_tenants(shop):
+    inbox = shop.deploy(inbox={"roles": roles}).inbox
+    shop.chat_on(uuid4().hex, tenant="bolt").send("退" + " 2" * 101)
+    shop.chat_on(uuid4().hex, tenant="acme").send("退 1 1")
+    (first,) = inbox.pending("zhao", limit=1)
+    assert amounts([first, *inbox.pending("zhao", after=first)]) == [1, 1]
+
+
+@one_setting
 @pytest.mark.parametrize("option", ["roles", "context"])
 def test_a_function_that_takes_no_tenant_decides_nothing(shop, option):
     shop.deploy(inbox={"roles": roles} | {option: shop.roles.get})
@@ -65,15 +74,16 @@ def test_a_function_that_takes_no_tenant_decides_nothing(shop, option):
 def test_the_routes_never_cross_tenants(shop, serve):  # noqa: F811
     ask_in_each(shop.deploy(inbox={"roles": roles}))
     acme, bolt = serve(tenant=lambda _: "acme"), serve(tenant=lambda _: "bolt")
-    sites = acme, bolt, serve(), serve(tenant=lambda _: None)
-    assert [site.amounts("/pending") for site in sites] == [[1], [2], [3], [3]]
+    sites = acme, bolt, serve()
+    assert serve(tenant=lambda _: None).get("/pending").status_code == 401
+    assert [site.amounts("/pending") for site in sites] == [[1], [2], [3]]
     assert bolt.get("/pending", "zhao").status_code == 403
     review = shop.inbox.pending()[0]
     for site in sites[1:]:
         assert site.get(f"/reviews/{review.review_id}").status_code == 404
         assert site.decide(review).status_code == 404
     assert acme.decide(review).json()["outcome"] == "ok"
-    assert [site.amounts("/history") for site in sites] == [[1], [], [], []]
+    assert [site.amounts("/history") for site in sites] == [[1], [], []]
     assert "inbox-hidden" not in bolt.get("/history").headers
 
 

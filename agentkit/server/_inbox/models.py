@@ -1,7 +1,6 @@
 """What the inbox's API takes and returns. OpenAPI is made from these."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -37,7 +36,7 @@ class InboxCaller(_Model):
 
     def may_see(self, listed: Listed) -> bool:
         # An edit that sheds a seat does not hide the review from those who were asked.
-        seats = {*listed.question.seats, *listed.question.asked.get("reviewers", ())}
+        seats = [*listed.question.seats, *listed.question.asked.get("reviewers", ())]
         return listed.record.tenant == self.tenant and (not seats or self._sits_in(seats, listed))
 
     def can_reject(self, listed: Listed) -> bool:
@@ -55,7 +54,7 @@ class InboxCaller(_Model):
     def asked_for(self, listed: Listed) -> bool:
         return person(self.name) == person(listed.record.user)
 
-    def _sits_in(self, seats: Iterable[str], listed: Listed) -> bool:
+    def _sits_in(self, seats: list[str], listed: Listed) -> bool:
         return not self.asked_for(listed) and any(role in self.roles for role in seats)
 
 

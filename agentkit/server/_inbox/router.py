@@ -20,16 +20,7 @@ from agentkit._ledger.record import person, timestamp
 from agentkit._options import MAX_PAGE, require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
-from agentkit.hitl._conversation import checked_name
-from agentkit.server._http import (
-    Identify,
-    Model,
-    call_with,
-    identity_of,
-    load_json,
-    read_body,
-    validated,
-)
+from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.models import InboxCaller as Caller
 from agentkit.server._inbox.models import InboxReview, InboxReviewInFull
@@ -49,7 +40,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _REFUSALS = {
-    401: "`identify` returned nobody.",
+    401: "`identify` or `tenant` returned none.",
     403: "The caller has no role or may not do this, or another site sent the request.",
     404: "There is no such thing, or the caller may not see it.",
     409: "Someone else got there first.",
@@ -83,8 +74,8 @@ def inbox_router(
         inbox: Its `roles` say who gets in, and what each person sees.
         identify: Returns who is calling, or `None` for a 401. It may be async, and may raise
             `HTTPException`, to redirect to a login for one.
-        tenant: Returns the caller's tenant, the only one of which they see anything. With none,
-            they see only the threads that have none. It may be async.
+        tenant: Returns the caller's tenant, the only one of which they see anything, or `None`
+            for a 401. It may be async. Without it, they see only the threads that have none.
         sweep_every: Call `inbox.sweep()` this long after the last one ended, for as long as the
             app lives: a `timedelta` or seconds.
         shutdown_wait: How long a sweep or a decision in progress gets to end at shutdown.
@@ -108,7 +99,7 @@ def inbox_router(
         if every:
             worker.start()
         name = await identity_of(identify, request)
-        own = checked_name(await call_with(tenant, request) or None, "tenant") if tenant else None
+        own = await identity_of(tenant, request) if tenant else None
         if not (roles := await arun(inbox._roles_of(name, own))):
             raise NotAllowedError(f"{name!r} holds no role, so has no inbox.")
         return Caller(name=name, roles=sorted(roles), tenant=own)
