@@ -33,3 +33,12 @@ def test_soak():
     with new_postgres_database() as url:
         shown = run("soak.py", url, "--threads", "4")
     assert "| paid twice | 0 |" in shown
+
+
+def test_busy():
+    with new_postgres_database() as url:
+        assert "Conversation.asend" in run("busy.py", url, "--rounds", "1")
+
+
+def test_threads_scale():
+    assert "A tenant's idle" in run("threads_scale.py", "--rows", "2000")

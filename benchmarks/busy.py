@@ -1,0 +1,112 @@
+"""CPU for each turn of 50 conversations at once on PostgreSQL, beside bare LangChain.
+
+python benchmarks/busy.py postgresql://postgres@127.0.0.1/postgres [--rounds 15]
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from statistics import median
+from uuid import uuid4
+
+import langchain.agents
+from contenders import InstantModel, ask, look_up, main_three, refund
+from databases import new_database
+from fastapi import FastAPI, Request
+from fastapi.responses import StreamingResponse
+from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
+from psycopg.rows import dict_row
+from psycopg_pool import AsyncConnectionPool
+
+from agentkit import Conversation, create_agent
+from agentkit.server import agui_router
+
+AT_ONCE, REPLY = 50, "查到了"
+PAIRS = {"The AG-UI route": ("route", "bare route"), "Conversation.asend": ("asend", "ainvoke")}
+
+
+async def identify(request):
+    return "li"
+
+
+async def post(app, path):
+    """Straight to the app, as an HTTP client would cost as much as it does."""
+    message = {"id": uuid4().hex, "role": "user", "content": ask("look_up")[0].text}
+    body = json.dumps({"threadId": uuid4().hex, "runId": "r", "messages": [message]}).encode()
+    headers = [(b"content-type", b"application/json")]
+    scope = {
+        "type": "http",
+        "method": "POST",
+        "path": path,
+        "query_string": b"",
+        "headers": headers,
+    }
+    inbox, answer = asyncio.Queue(), bytearray()
+    inbox.put_nowait({"type": "http.request", "body": body})
+
+    async def send(event):
+        answer.extend(event.get("body", b""))
+
+    await app(scope, inbox.get, send)
+    return answer.decode()
+
+
+def contenders(saver):
+    tools, app = [look_up, refund], FastAPI()
+    bare = langchain.agents.create_agent(InstantModel(), tools, checkpointer=saver)
+    ours = create_agent(InstantModel(), tools, middleware=main_three(), checkpointer=saver)
+    app.include_router(agui_router(ours, identify=identify))
+
+    def on(thread_id):
+        return {"config": {"configurable": {"thread_id": thread_id}}, "durability": "sync"}
+
+    @app.post("/bare")
+    async def stream(request: Request):
+        body = await request.json()
+        given = {"messages": body["messages"]}
+        parts = bare.astream(given, stream_mode="messages", **on(body["threadId"]))
+        return StreamingResponse(f"data: {message.text}\n\n" async for message, _ in parts)
+
+    async def ainvoke():
+        state = await bare.ainvoke({"messages": ask("look_up")}, **on(uuid4().hex))
+        return state["messages"][-1].text
+
+    async def asend():
+        return (await Conversation(ours, uuid4().hex).asend(ask("look_up"))).text
+
+    routes = {"route": lambda: post(app, "/agent"), "bare route": lambda: post(app, "/bare")}
+    return routes | {"asend": asend, "ainvoke": ainvoke}
+
+
+async def measure(url, rounds):
+    options = {"autocommit": True, "row_factory": dict_row}
+    async with AsyncConnectionPool(url, kwargs=options, open=False) as pool:
+        await (saver := AsyncPostgresSaver(pool)).setup()
+        work = contenders(saver)
+        times = {name: [] for name in work}
+        for number in range(rounds + 1):
+            for name in list(work)[:: 1 if number % 2 else -1]:
+                started = time.process_time()
+                replies = await asyncio.gather(*(work[name]() for _ in range(AT_ONCE)))
+                times[name].append(1000 * (time.process_time() - started) / AT_ONCE)
+                if not all(REPLY in reply for reply in replies):
+                    raise SystemExit(f"A turn failed: {name}")
+    return {name: each[1:] for name, each in times.items()}  # the first round warms up
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("server", help="a PostgreSQL URL, whose user may create a database")
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    with new_database(options.server) as url:
+        times = asyncio.run(measure(url, options.rounds))
+    for title, names in PAIRS.items():
+        ours, bare = map(times.get, names)
+        ratio = median(one / other for one, other in zip(ours, bare, strict=True))
+        print(f"{title:<20}{ratio:5.2f}x  {median(ours):.1f} ms against {median(bare):.1f}")
+
+
+if __name__ == "__main__":
+    main()
