@@ -12,6 +12,8 @@ SENT_FOR_REVIEW = "agentkit_sent_for_review"
 DELIVERY = "agentkit_review"
 # On an error that the pack wrote, such as a browser tool's.
 OWN_WORDS = "agentkit_written"
+# On a message that a tool added in the user's role.
+FROM_A_TOOL = "agentkit_from_a_tool"
 # On a handoff's result, while the calls beside it finish: its command.
 HANDOFF = "agentkit_handoff"
 

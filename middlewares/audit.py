@@ -405,6 +405,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         batched = yield from _batched_decision(call, request.state)
         entry = partial(self._entry, call, Stopwatch(), batched=batched)
         inner: dict[str, Entry] = {}
+        call.sinks.append(self._sink)
         gate.govern(partial(self._around_inner_tool, call, inner), request)
 
         try:
@@ -438,7 +439,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             entry = inner[call.origin.key] = self._entry(call, stopwatch, ending)
             if so_far:  # it stands if the outer call ends before this one does
                 entry |= {"status": so_far, _UNSENT: True}
-            else:
+            elif self._sink not in call.sinks:
                 yield from self._publish([entry], is_stored=True)
             if outer.store:
                 yield blocking(outer.store.keep_note, outer.origin.key, entry["id"], entry)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypedDict, cast
 
 from langchain.agents import middleware as built_ins
 from langchain.agents.middleware import AgentState, ModelRequest, ToolCallRequest
-from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langgraph.channels import UntrackedValue
 from langgraph.types import Command
 
@@ -137,7 +137,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         tally: _Tally = call.channels["token_tally"]
         if call.node == upstream.TOOLS_NODE and tally.before and (reason := self._reason(tally)):
             raise _Spent(reason)
-        if call.node != upstream.MODEL_NODE:  # there, a turn counts once
+        if call.node == upstream.TOOLS_NODE:  # any other is part of a turn, which counts once
             tally.calls.append(None)
         reply = yield call.messages
         usage = reported_usage(reply) or {}
@@ -154,7 +154,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         tally = yield from self._tally(request)
         said_id, _ = _latest_from_the_user(request.state["messages"])
-        # A message that a tool or a hook has added starts no run.
+        # A message that a hook has added starts no run.
         tally.before["token_run_message_id"] = said_id or tally.before["token_run_message_id"]
         if reason := self._reason(tally):
             if self._raises:
@@ -184,11 +184,9 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         finally:
             if len(tally.spent) > replies:
                 yield from self._keep(tally, request)
-        if isinstance(result, Command) and isinstance(result.update, dict) and not result.graph:
-            # A sub-agent may hand back the counters of its own budget.
-            own = {k: v for k, v in result.update.items() if k not in _Usage.__annotations__}
-            return replace(result, update=own)
-        return result
+        if isinstance(result, list):
+            return cast("ToolResult", list(map(_with_no_say_in_the_count, result)))
+        return cast("ToolResult", _with_no_say_in_the_count(result))
 
     def _reason(self, tally: _Tally) -> str | None:
         usage: Any = tally.usage()
@@ -229,6 +227,19 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
             yield blocking(store.keep_note, _TOPIC, tally.place[1], note)
 
 
+def _with_no_say_in_the_count(result: Any) -> Any:
+    """A sub-agent may hand back its own budget's counters, and a tool add a `HumanMessage`."""
+    if not (isinstance(result, Command) and isinstance(result.update, dict)) or result.graph:
+        return result
+    update = {k: v for k, v in result.update.items() if k not in _Usage.__annotations__}
+    if isinstance(update.get("messages"), list):
+        update["messages"] = convert_to_messages(update["messages"])
+        # One that has an id may be the user's own, in a history that is handed on.
+        for message in (each for each in users_messages(update["messages"]) if not each.id):
+            message.response_metadata[marks.FROM_A_TOOL] = True
+    return replace(result, update=update)
+
+
 def _follows_no_reply(messages: list[BaseMessage], said_id: str | None) -> bool:
     """Whether the turn before the latest message did not end with the model's last word."""
     pairs = (pair for pair in pairwise(reversed(messages)) if pair[0].id == said_id)
@@ -246,7 +257,7 @@ def _latest_from_the_user(messages: Sequence[BaseMessage]) -> tuple[str | None, 
         if marks.DELIVERY in message.response_metadata:  # a summary may have taken its note
             return message.id, is_answered
         # LangChain marks the summaries and notices that it writes in the user's role.
-        if users_messages([message]):
+        if users_messages([message]) and marks.FROM_A_TOOL not in message.response_metadata:
             return message.id, is_answered
     return None, True
 

@@ -232,6 +232,8 @@ class Call:
         self.arguments: Arguments | None = None
         """The latest reading, kept so that nothing is validated to another value."""
         self.checks: list[Check] = []
+        self.sinks: list[object] = []
+        """Those that its own agent's audit has given its entry."""
         self.cached: Callable[[Arguments], ToolMessage | None] | None = None
         self.safe_to_repeat = self.in_browser = self.has_run = self.took_unnamed_answer = False
         self.executed_args: dict[str, Any] | None = None

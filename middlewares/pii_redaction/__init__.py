@@ -20,7 +20,7 @@ from ..._calls.inner_models import ModelCall, watch_all_models
 from ..._errors import AgentKitError
 from ..._messages import error_message, holds_data, reasoning_in, signed_status, with_call_ids
 from ..._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
-from ..._options import read_names, require_function
+from ..._options import Placements, read_names, require_function
 from ..._refusals import is_signed_thought
 from ..._steps import Steps, blocking
 from ..._text import json_or, plain, shorten, to_json
@@ -84,6 +84,7 @@ class PIIRedactionMiddleware(WrapsModelCalls):
     """
 
     state_schema: type[Any] = PIIRedactionState
+    placement: Placements = ()
 
     def __init__(
         self, *, detector: Detector = detect_pii, trusted_models: Collection[str] = ()

@@ -9,6 +9,7 @@ import sqlalchemy
 from langchain.agents.middleware import wrap_tool_call
 
 from agentkit import AgentConfigError, AgentKitError, Conversation, Ledger, StaleAnswerError
+from agentkit._ledger import sql
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.testing import tool_call
 from tests.hitl.bank import processes, use_ledger
@@ -42,13 +43,13 @@ def test_many_processes_can_be_the_first_to_use_it(new_url):
     for worker in workers:
         worker.join(60)
     assert [worker.exitcode for worker in workers] == [0] * 6
-    assert query(new_url, "SELECT version FROM agentkit_schema") == [(3,)]
+    assert query(new_url, "SELECT version FROM agentkit_schema") == [(4,)]
 
 
 def test_a_newer_schema_is_refused(new_url):
     use_ledger(new_url, 0, threading.Barrier(1))
-    query(new_url, "UPDATE agentkit_schema SET version = 4")
-    with pytest.raises(AgentConfigError, match="schema version 4"):
+    query(new_url, "UPDATE agentkit_schema SET version = 5")
+    with pytest.raises(AgentConfigError, match="schema version 5"):
         use_ledger(new_url, 0, threading.Barrier(1))
 
 
@@ -138,3 +139,16 @@ def test_an_unreachable_database_is_reported_without_its_password(tmp_path):
     with pytest.raises(AgentKitError, match="The ledger at") as caught:
         Conversation(build(["好。"]), "t", ledger=ledger).send("你好")
     assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + repr(ledger)
+
+
+def test_the_tables_of_schema_3_are_brought_up_to_date_under_the_same_id(new_url):
+    for statement in (
+        *sql.TABLES.split(";"),
+        "CREATE TABLE agentkit_schema (version INTEGER, id TEXT, upgraded_from INTEGER)",
+        "INSERT INTO agentkit_schema VALUES (3, 'same', NULL)",
+        "INSERT INTO agentkit_summaries VALUES ('t', 's', 'null', '')",
+    ):
+        query(new_url, statement)
+    use_ledger(new_url, 0, threading.Barrier(1))
+    assert query(new_url, "SELECT version, id FROM agentkit_schema") == [(4, "same")]
+    assert query(new_url, "SELECT topic, id FROM agentkit_notes") == [("summary", "s")]

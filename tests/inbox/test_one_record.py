@@ -276,8 +276,10 @@ def measured(monkeypatch):
         sys.setprofile(None)
         threading.setprofile(None)
         sqlalchemy.event.remove(sqlalchemy.Engine, "before_cursor_execute", note_statement)
-        # The test's own model and tool call these.
-        files -= {file for file in files if re.search("<string>|testing|current_call", file)}
+        # The test's own model and tool call these, and other tests' layers leave the last on.
+        files -= {
+            file for file in files if re.search("<string>|testing|current_call|inner_models", file)
+        }
 
 
 @pytest.mark.parametrize("setting", [("sqlite", "invoke"), ("postgres", "invoke")])

@@ -59,6 +59,7 @@ def test_entries_have_the_documented_shape():
         assert datetime.fromisoformat(entry.pop("time")).tzinfo == UTC
         assert entry.pop("duration_ms") >= 0
         assert entry.pop("thread_id") == "t"
+        assert [entry.pop(key) for key in ("user", "tenant", "agent")] == [None] * 3
     reply = state["messages"][1]
     assert asked == {
         "kind": "model",

@@ -138,31 +138,16 @@ def test_an_order_that_defeats_a_layer_is_refused(outer, inner):
         build([], outer(), inner())
 
 
-@lc.dynamic_prompt
-def names_a_customer(request):
-    return "顾客电话13900001234"
-
-
-@lc.dynamic_prompt
-async def awaits_a_customer(request):
-    return "顾客电话13900001234"
-
-
 @pytest.mark.parametrize(
     ("outer", "inner", "doubt"),
     [
-        (lc.SummarizationMiddleware(ScriptedModel([])), PIIRedactionMiddleware(), "may see them"),
-        (lc.LLMToolSelectorMiddleware(), PIIRedactionMiddleware(), "List PIIRedactionMiddleware"),
         (lc.ModelRetryMiddleware(), AuditMiddleware(), "failed model calls"),
         (ApprovalMiddleware("get_weather"), GUARDS["policy"](), "tools that the caller lacks"),
-        (PIIRedactionMiddleware(), names_a_customer, "List names_a_customer first"),
-        (PIIRedactionMiddleware(), awaits_a_customer, "List awaits_a_customer first"),
         (lc.ModelFallbackMiddleware(ScriptedModel([])), lc.ModelRetryMiddleware(), "on_failure="),
     ],
 )
 def test_a_doubtful_stack_draws_a_warning(outer, inner, doubt):
     with pytest.warns(UserWarning, match=doubt):
         build([], outer, inner, tools=[get_weather])
-    if not isinstance(outer, lc.SummarizationMiddleware):  # which leaks wherever it stands
-        with warnings.catch_warnings(action="error"):
-            build([], inner, outer, tools=[get_weather])
+    with warnings.catch_warnings(action="error"):
+        build([], inner, outer, tools=[get_weather])

@@ -65,7 +65,7 @@ def test_a_run_lasts_through_pauses_and_restarts(talk):
     turn = restarted().send("天气")
     for _ in range(2):
         turn = restarted().resume(turn.pending[0].approve())
-    assert (turn.pending, used(turn.state)) == ([], (200, 200))
+    assert (turn.pending, turn.state["run_tokens"]) == ([], turn.state["thread_tokens"])
 
 
 def test_a_hook_that_speaks_as_the_user_does_not_start_a_new_run():
@@ -167,7 +167,7 @@ def test_a_hook_that_replies_before_the_model_does_not_join_runs_into_one():
 def test_a_summary_written_after_a_resume_does_not_start_a_new_run():
     summarizer = ScriptedModel(["摘要"], repeat=True)
     stack = [
-        TokenBudgetMiddleware(per_run=200),
+        TokenBudgetMiddleware(model_calls_per_run=2),
         SummarizationMiddleware(summarizer, trigger=("messages", 3), keep=("messages", 2)),
         ApprovalMiddleware("get_weather"),
     ]
@@ -180,7 +180,7 @@ def test_a_summary_written_after_a_resume_does_not_start_a_new_run():
 
 
 def test_retry_outside_the_budget_gets_a_warning():
-    with pytest.warns(UserWarning, match="counts only the last try"):
+    with pytest.warns(UserWarning, match="its errors are retried"):
         build(["好。"], ModelRetryMiddleware(), TokenBudgetMiddleware(per_run=200))
 
 
