@@ -86,7 +86,7 @@ def comes_before_tools(name: str) -> bool:
 
 
 def is_inside_a_tool(namespaces: Iterable[str]) -> bool:
-    return any(outer.startswith(f"{TOOLS_NODE}:") for outer in namespaces)
+    return any(outer.partition(":")[0] == TOOLS_NODE for outer in namespaces)
 
 
 def model_turn_start(channels: Iterable[str]) -> str:

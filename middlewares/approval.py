@@ -373,6 +373,9 @@ def _require_a_sound_question(
             "nothing can pause where it was made. Make it from a sub-agent that create_agent "
             "built, with no thread_id or checkpointer=False of its own"
         )
+    elif (outer := call.single_attempt_around) and not has_its_own:
+        name = outer.proposed["name"]
+        fix = f"its answer would start the approved {name!r} again. Give that rule 'safe_to_repeat'"
     elif call.is_fixed and not (
         "approve" in question.allowed_decisions
         and _parameters_of(request).arrive_unaided(sent, read)

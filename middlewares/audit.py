@@ -510,8 +510,9 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             key = (call["id"] or "", call["name"])
             seen[key] -= 1
             if seen[key] < 0:
-                details = tool_details(call, _outcome_of(result), result, self._mask)
-                entries.append(Stopwatch().entry(f"{reply['id']}:{position}", "tool", **details))
+                details = tool_details(call, outcome := _outcome_of(result), result, self._mask)
+                entry_id = outcome.get("id") or f"{reply['id']}:{position}"
+                entries.append(Stopwatch().entry(entry_id, "tool", **details))
         return entries
 
     def _record(self, update: dict[str, Any], state: Mapping[str, Any]) -> Steps[None]:

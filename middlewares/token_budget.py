@@ -13,7 +13,7 @@ from langgraph.types import Command
 
 from .. import _marks as marks
 from .. import _upstream as upstream
-from .._calls.gate import Gate, WrapsToolCalls, store_of_task
+from .._calls.gate import Gate, WrapsToolCalls, gate_of_task, store_of_task
 from .._calls.inner_models import ModelCall, watch_all_models
 from .._errors import LimitExceededError
 from .._messages import ToolResult, readable, users_messages
@@ -135,9 +135,13 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def _around_any_model(self, call: ModelCall) -> Steps[None]:
         tally: _Tally = call.channels["token_tally"]
-        if call.node == upstream.TOOLS_NODE and tally.before and (reason := self._reason(tally)):
-            raise _Spent(reason)
         if call.node == upstream.TOOLS_NODE:  # any other is part of a turn, which counts once
+            # A tool with an approval rule may be past its deed, and must get to say so.
+            has_effects = (
+                upstream.running_task() and (gate := gate_of_task()) and gate.call.has_effects
+            )
+            if tally.before and not has_effects and (reason := self._reason(tally)):
+                raise _Spent(reason)
             tally.calls.append(None)
         reply = yield call.messages
         usage = reported_usage(reply) or {}
@@ -178,7 +182,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
             result = yield from super()._around_tool(request)
         except _Spent as error:
             if self._raises:
-                raise
+                raise LimitExceededError(*error.args) from None
             text = f"{error} This call was cut short, and what it had done by then stands."
             return Gate.of(request).call.close("error", text)
         finally:

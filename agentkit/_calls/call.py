@@ -174,8 +174,7 @@ class Run:
     """Why each answer that was taken back could not be carried out, by its question's id."""
     attempts_under_way: set[str] = field(default_factory=set)
     gated_tasks: set[str] = field(default_factory=set)
-    governing_tasks: set[str] = field(default_factory=set)
-    """Those that hold the calls of their sub-agents to their records."""
+
     joining: threading.Lock = field(default_factory=threading.Lock)
     """Parallel calls may ask for the same review."""
 
@@ -470,6 +469,13 @@ class Call:
         return upstream.is_resuming()
 
     @property
+    def single_attempt_around(self) -> "Call | None":
+        """An approved call further out, whose tool a pause in here would have to start again."""
+        outer = self.outer
+        is_single = outer and outer.record.attempt and not outer.safe_to_repeat
+        return outer if is_single else outer and outer.single_attempt_around
+
+    @property
     def asker_is_gone(self) -> bool:
         if not (last := next(reversed(self.record.questions), None)) or "args" not in last.asked:
             return False
@@ -624,6 +630,8 @@ class Call:
             "by": main.get("by"),
             "decisions": decisions,
             **({"review_id": staffs.id} if staffs else {}),
+            # An audit further out has its entry under this id.
+            **({"id": self.origin.key} if self.is_governed else {}),
         }
 
 

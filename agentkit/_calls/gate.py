@@ -108,7 +108,7 @@ class Gate(ToolWatcher):
         call.agent = outer.call.proposed["name"] if outer and is_unnamed else self._agent
         self._tool: BaseTool | None = None
         self._copy: BaseTool | None = None
-        self.is_entered = self._is_on = False
+        self.is_entered = self._is_on = self._has_a_pause_inside = False
         self._passing = 0
 
     @classmethod
@@ -160,10 +160,24 @@ class Gate(ToolWatcher):
             result = yield from ungated.end(None, error)
         except Abort as abort:
             raise abort.args[0] from None
+        except GraphInterrupt:
+            if (
+                self.outer
+                and call.is_governed
+                and call.can_pause
+                and call.run is self.outer.call.run
+            ):
+                self.outer._has_a_pause_inside = True
+            raise
         finally:
             self.is_entered = False
             if plain_run:
                 yield blocking(plain_run.lock.release)
+        if self._has_a_pause_inside and call.status is None:
+            raise HookMistakeError(
+                f"The tool {call.proposed['name']!r} swallowed its sub-agent's question. Put "
+                "`except GraphBubbleUp: raise` (from langgraph.errors) before `except Exception`."
+            )
         return call.for_the_model(result)
 
     def _through_hooks(self, hooks: list[Any], layer: WrapsToolCalls, request: Any) -> Steps[Any]:
@@ -336,8 +350,6 @@ class InnerCalls(BaseCallbackHandler):
             if outer := upstream.handed_down(manager, InnerCalls):
                 manager.remove_handler(outer)
             manager.add_handler(self)
-        if self.gate.call.run:
-            self.gate.call.run.governing_tasks.add(self.gate.call.task.task_id)
 
     @property
     def ignore_agent(self) -> bool:

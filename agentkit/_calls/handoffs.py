@@ -6,8 +6,9 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, convert_to_messages
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.config import get_config
 from langgraph.errors import ParentCommand
-from langgraph.types import Command
+from langgraph.types import Command, Send
 
 from agentkit import _marks as marks
 from agentkit import _upstream as upstream
@@ -53,14 +54,28 @@ def hand_off_if_due(state: Mapping[str, Any]) -> None:
         goto, update = goto + targets, update | more
     start = max(n for n, each in enumerate(state["messages"]) if isinstance(each, AIMessage))
     turn = [_unmarked(each) for each in state["messages"][start:]]
-    given, call_ids = update.get("messages", []), {result.tool_call_id for result in results}
+    # A sub-agent's own messages would come between its caller's call and the result.
+    if not upstream.is_inside_a_tool(
+        get_config()["configurable"]["checkpoint_ns"].split("|")[-2:-1]
+    ):
+        update = _with_turn(update, turn) | {key: state[key] for key in state.keys() & {"audit"}}
+        carries = (
+            isinstance(getattr(each, "arg", None), dict) and "messages" in each.arg for each in goto
+        )
+        goto = [
+            Send(each.node, _with_turn(each.arg, turn)) if it else each
+            for each, it in zip(goto, carries, strict=True)
+        ]
+    raise ParentCommand(Command(graph=Command.PARENT, goto=goto, update=update))
+
+
+def _with_turn(values: dict[str, Any], turn: list[Any]) -> dict[str, Any]:
+    """Its messages, with the reply and all the results in the place of those that it had."""
+    given, call_ids = values.get("messages", []), {call["id"] for call in turn[0].tool_calls}
     given = convert_to_messages(given if isinstance(given, list) else [given])
     at = next((n for n, each in enumerate(given) if each.id == turn[0].id), -1)
     after = [m for m in given[at + 1 :] if getattr(m, "tool_call_id", None) not in call_ids]
-    update["messages"] = [*given[: max(at, 0)], *turn, *after]
-    if "audit" in state:
-        update["audit"] = state["audit"]
-    raise ParentCommand(Command(graph=Command.PARENT, goto=goto, update=update))
+    return values | {"messages": [*given[: max(at, 0)], *turn, *after]}
 
 
 def _unmarked(message: Any) -> Any:

@@ -105,6 +105,8 @@ class PIIRedactionMiddleware(WrapsModelCalls):
             stored = call.channels["pii_salt"]
             salt = stored.get() if stored.is_available() else secrets.token_hex(16)
             placeholders, done = _Placeholders(salt, self._detector), set()
+            for message in call.channels["messages"].get():  # the detector may need their context
+                placeholders.learn_restored(message.response_metadata.get(_RESTORED_KEY, {}))
         new = [message for message in call.messages if id(message) not in done]
         if call.name in self._trusted or not new:
             return None

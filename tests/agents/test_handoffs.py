@@ -8,7 +8,7 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, Send
 
 import agentkit.middlewares as pack
 from agentkit.testing import tool_call
@@ -94,3 +94,19 @@ def test_a_handoff_that_is_cancelled_with_its_turn_does_not_happen_later(talk):
     state = chat.send("算了").state
     assert (paid, "active" in state, state["messages"][-1].name) == ([], False, "sales")
     assert [e["status"] for e in entries(state)] == ["ok", "cancelled", "ok"]
+
+
+def test_a_send_that_carries_the_history_carries_the_results_beside_it(talk):
+    @tool
+    def transfer(runtime: ToolRuntime) -> Command:
+        """Hand over."""
+        return Command(
+            goto=[Send("support", {"messages": runtime.state["messages"]})], graph=Command.PARENT
+        )
+
+    calls, seen = [tool_call("transfer"), tool_call("get_weather", city="北京")], []
+    sales = FACTORIES["ours"](replying(lambda _: calls), [transfer, get_weather])
+    graph = StateGraph(Desk).add_node("sales", sales, destinations=("support",))
+    graph.add_node("support", lambda state: seen.extend(m.text for m in results(state)))
+    talk(graph.add_edge(START, "sales").compile(checkpointer=InMemorySaver())).send("你好")
+    assert seen == ["Handed off.", "北京晴"]

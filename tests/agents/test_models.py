@@ -228,3 +228,33 @@ def test_an_agent_without_these_layers_is_left_alone(talk):
     model = replying(lambda text: [])
     talk(build(model)).send(NUMBER)
     assert model.prompts[0][-1].text == NUMBER
+
+
+def test_a_spent_budget_lets_an_approved_tool_finish(talk):
+    @tool
+    def pay(amount: int) -> str:
+        """Pay, and have a model word the receipt."""
+        return ScriptedModel(["收据"]).invoke("写收据").text
+
+    stack = pack.TokenBudgetMiddleware(per_run=100), pack.ApprovalMiddleware("pay")
+    chat = talk(build([costing(500, tool_call("pay", amount=5))], *stack, tools=[pay]))
+    assert chat.resume(chat.send("付款").pending[0].approve()).state["messages"][2].text == "收据"
+
+
+def test_a_value_that_only_its_context_gave_away_stays_hidden_from_a_sub_agent(talk):
+    def names(text):
+        return [
+            {"type": "name", "start": m.start(1), "end": m.end(1)}
+            for m in re.finditer("我叫(..)", text)
+        ]
+
+    clerk = ScriptedModel(["好。"])
+    replies = [
+        lambda prompt: tool_call("delegate", text=prompt[-1].text.removeprefix("我叫")),
+        "好。",
+    ]
+    delegate = as_tool(build(clerk, checkpointer=None))
+    talk(build(replies, pack.PIIRedactionMiddleware(detector=names), tools=[delegate])).send(
+        "我叫张三"
+    )
+    assert clerk.prompts[0][0].text.startswith("[NAME_")

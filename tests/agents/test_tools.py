@@ -1,6 +1,6 @@
 """A tool keeps its rules wherever it is called."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from uuid import uuid4
 
 import langchain.agents
@@ -255,3 +255,49 @@ def test_a_users_own_middleware_can_govern_too(talk, kind):
     mine = create_middleware("mine", wrap_tool_call=everywhere)
     talk(team(kind, [mine], [pay])[0]).send("付 5 50")
     assert (paid, prompts) == ([5], ["", "已付5 太多"])
+
+
+@pytest.mark.parametrize("factory", FACTORIES.values(), ids=FACTORIES)
+def test_a_sub_agent_with_a_history_of_its_own_is_governed_too(talk, factory):
+    pay, paid = payments()
+    delegate = as_tool(factory(replying(paying), [pay], checkpointer=True))
+    chat = talk(
+        build([tool_call("delegate", text="付 1 2"), "好。"], *guarded(), tools=[pay, delegate])
+    )
+    first, second = sorted(chat.send("付款").pending, key=lambda call: call.args["amount"])
+    state = chat.resume(first.approve(), second.reject()).state
+    assert (paid, paid_for(state, "status")) == ([1], [(1, "ok"), (2, "rejected")])
+
+
+def test_a_sub_agents_own_audit_adds_no_second_entry(talk):
+    chat = talk(team("deepagents", guarded(), [payments()[0]], inner=[pack.AuditMiddleware()])[0])
+    state = chat.resume(chat.send("付 5").pending[0].reject()).state
+    assert paid_for(state, "status") == [(5, "rejected")]
+
+
+@pytest.mark.parametrize("is_safe", [False, True])
+def test_inside_an_approved_tool_it_is_asked_if_that_may_start_again(talk, is_safe):
+    pay, paid = payments()
+    approval = pack.ApprovalMiddleware("pay", {"delegate": {"safe_to_repeat": is_safe}})
+    chat = talk(team("ours", [approval], [pay])[0])
+    answer = chat.send("付 5").pending[0].approve()
+    with nullcontext() if is_safe else pytest.raises(AgentConfigError, match="'safe_to_repeat'"):
+        chat.resume(chat.resume(answer).pending[0].approve())
+    assert paid == [5] * is_safe
+
+
+def test_a_tool_that_swallows_its_sub_agents_question_is_told_so(talk):
+    pay, paid = payments()
+
+    @tool
+    def delegate(text: str) -> str:
+        """Delegate."""
+        with suppress(Exception):
+            FACTORIES["ours"](replying(paying), [pay]).invoke({"messages": text})
+        return "办好了"
+
+    with pytest.raises(AgentConfigError, match="'delegate' swallowed"):
+        talk(build([tool_call("delegate", text="付 5")], *guarded(), tools=[pay, delegate])).send(
+            "付"
+        )
+    assert paid == []

@@ -2,6 +2,7 @@ import threading
 import traceback
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import psycopg
 import pytest
@@ -142,6 +143,8 @@ def test_an_unreachable_database_is_reported_without_its_password(tmp_path):
 
 
 def test_the_tables_of_schema_3_are_brought_up_to_date_under_the_same_id(new_url):
+    if new_url.startswith("sqlite"):
+        Path(new_url.removeprefix("sqlite:///")).parent.mkdir(parents=True, exist_ok=True)
     for statement in (
         *sql.TABLES.split(";"),
         "CREATE TABLE agentkit_schema (version INTEGER, id TEXT, upgraded_from INTEGER)",

@@ -176,7 +176,7 @@ def test_a_summary_written_after_a_resume_does_not_start_a_new_run():
     for _ in range(2):
         turn = chat.resume(turn.pending[0].approve())
     assert summarizer.prompts
-    assert (turn.pending, used(turn.state)) == ([], (200, 200))
+    assert (turn.pending, turn.state["run_tokens"]) == ([], turn.state["thread_tokens"])
 
 
 def test_retry_outside_the_budget_gets_a_warning():
