@@ -1,19 +1,31 @@
 """The demo's agent: a sales assistant that looks up customers, and pretends to email and refund."""
 
+import time
 from datetime import timedelta
 from typing import Annotated, Any
 
 from langchain.agents.middleware import ToolCallRequest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import tool
-from pydantic import Field
+from langgraph.config import get_stream_writer
+from pydantic import AfterValidator, Field
 
 from agentkit import create_agent
 from agentkit import middlewares as pack
 from agentkit._upstream import Graph
 
+
+def _in_whole_fen(yuan: float) -> float:
+    if round(yuan, 2) != yuan:
+        raise ValueError("最多两位小数。Use at most two decimals.")
+    return yuan
+
+
+# The reviewer's page shows these titles, whatever its language.
+Order = Annotated[str, Field(min_length=1, title="订单 Order")]
+Amount = Annotated[float, Field(gt=0, title="金额 Amount (¥)"), AfterValidator(_in_whole_fen)]
+Reason = Annotated[str, Field(title="原因 Reason")]
 Address = Annotated[str, Field(pattern=r"^[^@\s]+@[^@\s]+$")]
-Amount = Annotated[float, Field(gt=0)]
 
 STAFF = {"li": ["staff"], "wang": ["manager"]}
 _MOST_FOR_ONE_PERSON = 5000
@@ -32,11 +44,14 @@ def search_customer(name: str) -> dict[str, str] | str:
 @tool
 def send_email(to: Address, subject: str, body: str) -> str:
     """Send an email."""
+    for done in range(3):  # as if the mail server were slow
+        get_stream_writer()({"tool": "send_email", "done": done, "total": 3})
+        time.sleep(0.3)
     return f"已发送给 {to}：{subject}"
 
 
 @tool
-def refund(order: Annotated[str, Field(min_length=1)], yuan: Amount, reason: str) -> str:
+def refund(order: Order, yuan: Amount, reason: Reason) -> str:
     """Refund money on an order."""
     return f"订单 {order} 已退款 {yuan:.2f} 元"
 

@@ -20,6 +20,7 @@ _ENGLISH = {
     "refund ok": "Good news: ¥{yuan} has been refunded.",
     "refund rejected": "Sorry, staff did not approve the refund.",
     "refund unknown": "I cannot tell whether the refund went through. Staff will check.",
+    "refund error": "I cannot refund that. An amount is ¥0.01 or more, with two decimals at most.",
     "refund": "The refund was not made.",
 }
 _CHINESE = {
@@ -34,18 +35,22 @@ _CHINESE = {
     "refund ok": "审核通过，已退款 {yuan} 元。",
     "refund rejected": "很抱歉，退款没有通过审核。",
     "refund unknown": "无法确定退款是否成功，工作人员会核实。",
+    "refund error": "无法退款：金额至少 0.01 元，最多两位小数。",
     "refund": "没有退款。",
 }
 _TO = "zhangsan@example.com"
-_AMOUNT = re.compile(r"(?<![\d,.-])\d[\d,]{0,11}(?:\.\d+)?")  # not the end of an order number
+_ORDER = re.compile(r"(?i)(?:(?<![a-z])([a-z])-|(?:order|订单号?)\W{0,3})(\d+)")
+_NUMBER = r"(?<![\d.-])(\d[\d,]{0,11}(?:\.\d+)?|\.\d+)"
+# A number with a unit goes before one without.
+_AMOUNTS = (rf"(?i){_NUMBER}\s*(?:yuan|rmb|元|块)", rf"[¥￥]\s*{_NUMBER}", _NUMBER)
 
 
 def terminal_reply(prompt: list[BaseMessage]) -> FixedReply:
 
     results = {m.name: m for m in prompt if isinstance(m, ToolMessage)}
     if email := results.get("send_email"):
-        outcome = _report(prompt, email, _CHINESE).removesuffix("。")
-        return f"你那边的时间是 {results['get_local_time'].text}。{outcome}（{email.text}）。"
+        outcome = _report(prompt, email, _CHINESE)
+        return f"你那边的时间是 {results['get_local_time'].text}。{outcome}"
     search, clock = tool_call("search_customer", name="张三"), tool_call("get_local_time")
     send = tool_call("send_email", to=_TO, subject=_CHINESE["subject"], body=_CHINESE["body"])
     return ["好的，我来处理。", search, clock, send]
@@ -57,9 +62,10 @@ def web_reply(prompt: list[BaseMessage]) -> FixedReply:
     words = _CHINESE if re.search(r"[\u4e00-\u9fff]", text) else _ENGLISH
     if isinstance(prompt[-1], ToolMessage):
         return _report(prompt, prompt[-1], words)
-    if re.search(r"(?i)refund|退", text) and (amount := _AMOUNT.search(text)):
-        yuan = float(amount[0].replace(",", ""))
-        order = next(iter(re.findall(r"[A-Z]+-\d+", text)), "A-1024")
+    amounts = [found for each in _AMOUNTS for found in re.findall(each, _ORDER.sub(" ", text))]
+    if re.search(r"(?i)refund|退", text) and amounts:
+        letter, number = next(iter(_ORDER.findall(text)), ("A", "1024"))
+        order, yuan = f"{letter.upper() or 'A'}-{number}", float(amounts[0].replace(",", ""))
         return tool_call("refund", order=order, yuan=yuan, reason=text[:200])
     if re.search(r"(?i)mail|邮件", text):
         return [

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import Conversation, InvalidAnswerError
-from agentkit._messages import readable
+from agentkit._messages import readable, signed_status
 from agentkit._text import describe, printable
 from agentkit.demo._assistant import build_assistant
 from agentkit.demo._script import terminal_reply
@@ -85,7 +85,8 @@ def _show(stream: Iterable[BaseMessage | Turn]) -> Turn:
         speaking = False
         if isinstance(item, Turn):
             return item
-        print(printable(f"  {item.name} -> {' '.join(readable(item).text.split())}"))
+        result = signed_status(item) or readable(item).text  # with a status, it is for the model
+        print(printable(f"  {item.name} -> {' '.join(result.split())}"))
     raise RuntimeError("The stream ended without a turn.")
 
 

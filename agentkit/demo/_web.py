@@ -5,6 +5,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 
@@ -58,9 +59,11 @@ def build_app(agent: Graph, ledger: Ledger) -> FastAPI:
         return response
 
     # The audit has the text of errors anyway, and the only user is the one who started this.
+    exposed: dict[str, Any] = {"expose_errors": True, "expose_progress": True}
     me = _as("customer")
-    api = agui_router(agent, identify=me, ledger=ledger, expose_state=["audit"], expose_errors=True)
-    app.include_router(api)
+    app.include_router(
+        agui_router(agent, identify=me, ledger=ledger, expose_state=["audit"], **exposed)
+    )
     # Each person has an address in the place of a sign-in, so that their tabs can be open at once.
     inbox = Inbox(agent, ledger=ledger, roles=STAFF.get)
     for name, every in zip(STAFF, (_SECONDS_BETWEEN_SWEEPS, None), strict=True):

@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit import _marks as marks
-from agentkit._messages import readable, reasoning_in
+from agentkit._messages import readable, reasoning_in, signed_status
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
 from agentkit.hitl._view import ThreadView
@@ -17,10 +17,20 @@ _MAX_RESULT_CHARACTERS = 65_536
 _SAYS_THAT_IT_RAN = {"name", "id", "tool_call_id", "kind", "type", "status", "time", "decision"}
 # What staff write is for the model. These do not say who refused, as the user may have done
 # so after staff approved.
+_NOT_APPROVED = "This call was not approved. It did not run."
 _INSTEAD_OF_NOTES = {
-    "reject": "This call was not approved. It did not run.",
+    "reject": _NOT_APPROVED,
     "respond": "A person answered in this call's place. It did not run.",
     "resolve": "Staff have checked what came of this call.",
+}
+WITH_STAFF = "Waiting for review by staff. It has not run."
+# By status, for the results in which the pack tells the model what to do next.
+_ENDINGS = {
+    "in_review": WITH_STAFF,
+    "unknown": "It is not known whether this call took effect. It has to be checked.",
+    "denied": "This call is not allowed. It did not run.",
+    "refused": "This call was refused. It did not run.",
+    "ok": "This call ran, but its result is not available.",
 }
 
 
@@ -39,11 +49,16 @@ class Exposure:
     hidden_tools: Collection[str] = ()
     accepted_media: Collection[str] = ()
     allows_rewind: bool = False
+    progress: bool = False
 
     def text_of(self, message: BaseMessage) -> str:
-        """A message's text, without a note on an edit, what staff wrote, or an exception."""
+        """A message's text, without what is meant for the model, or an exception."""
         if plainly := _instead_of_note(message.response_metadata.get(marks.OUTCOME)):
             return plainly
+        if is_a_rejection(message):
+            return f"{_NOT_APPROVED} {reason_in(message)}".rstrip()
+        if marks.OWN_WORDS in message.response_metadata and signed_status(message) in _ENDINGS:
+            return _ENDINGS[str(signed_status(message))]
         text = str(readable(message).text)
         # By its mark, as a tool could write these words.
         if marks.EDITED in message.response_metadata:
@@ -78,8 +93,17 @@ class Exposure:
         return {key: self.masked(part) for key, part in data.items()}
 
 
+def is_a_rejection(message: BaseMessage) -> bool:
+    """At LangChain's own approval too, which leaves no status."""
+    return isinstance(message, ToolMessage) and message.status == "error" and is_a_decision(message)
+
+
+def reason_in(rejection: BaseMessage) -> str:
+    return rejection.text.partition(" with reason: ")[2]
+
+
 def _may_quote_an_exception(message: ToolMessage) -> bool:
-    if message.status != "error" or is_a_decision(message):
+    if message.status != "error":
         return False
     if outcome := message.response_metadata.get(marks.OUTCOME):
         return bool(outcome.get("status", "error") == "error")

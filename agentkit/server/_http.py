@@ -6,21 +6,25 @@ import json
 import re
 import signal
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from agentkit._errors import AgentConfigError
+from agentkit._steps import T
 from agentkit._text import explain, shorten
 from agentkit._upstream import NO_THREAD
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_VALUES = 500_000
 _SURROGATES = re.compile(rb"\\u[dD](?:[89abAB]\w\w\\u[dD][c-fC-F]\w\w|([89a-fA-F][0-9a-fA-F]{2}))")
+_LANGUAGE = re.compile(r"(?:^|,) *(en|zh)\b[^,;]*(?:; *q=([01](?:\.\d*)?))?")
 
 Identify = Callable[[Request], str | Awaitable[str | None] | None]
 Model = TypeVar("Model", bound=BaseModel)
@@ -31,8 +35,15 @@ async def identity_of(identify: Identify, request: Request) -> str:
     if identity is None or identity == "":
         raise HTTPException(401, "Sign in first.")
     if not isinstance(identity, str):
-        raise AgentConfigError(f"identify must return text or None, not {type(identity)}.")
+        raise AgentConfigError(f"identify and tenant return text or None, not {type(identity)}.")
     return identity
+
+
+def language_of(request: Request) -> str | None:
+    """Whichever of ours the browser ranks highest."""
+    listed = _LANGUAGE.findall(request.headers.get("accept-language", "").lower())
+    ranked = sorted(listed, key=lambda each: -float(each[1] or 1))
+    return next((name for name, weight in ranked if float(weight or 1)), None)
 
 
 async def call_with(function: Callable[[Request], Any], request: Request) -> Any:
@@ -61,19 +72,28 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
 
 def load_json(body: bytes) -> Any:
     """Half an emoji, from a string that was cut, becomes "?" and fails nothing."""
+    with suppress(ValueError):  # most need no mending, which would copy their photos many times
+        return _parsed(body)
     try:
         body = body.decode(json.detect_encoding(body), "surrogatepass").encode(errors="replace")
-        # Every quote and backslash that is left has its plain meaning, at its old position.
-        masked = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        if _has_too_many_values(masked):
-            raise HTTPException(413, f"The limit is {MAX_VALUES:,} keys and values.")
         mended = bytearray(body)
-        for found in _SURROGATES.finditer(masked):
+        for found in _SURROGATES.finditer(_masked(body)):
             if found[1]:
                 mended[found.start() : found.end()] = rb"\u003f"
-        return from_json(mended)
+        return _parsed(bytes(mended))
     except ValueError as error:
         raise HTTPException(400, f"The request is not valid JSON: {error}.") from None
+
+
+def _masked(body: bytes) -> bytes:
+    """Every quote and backslash that is left has its plain meaning, at its old position."""
+    return body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+
+
+def _parsed(body: bytes) -> Any:
+    if _has_too_many_values(_masked(body)):
+        raise HTTPException(413, f"The limit is {MAX_VALUES:,} keys and values.")
+    return from_json(body)
 
 
 def _has_too_many_values(masked: bytes) -> bool:
@@ -109,6 +129,11 @@ async def works_async(saver: Any) -> bool:
         except NotImplementedError:
             _is_async[saver] = False
     return _is_async[saver]
+
+
+async def on_its_own_thread(function: Callable[..., T], *args: Any) -> T:
+    """For a run, which is too long to take one of the 40 that the app's `def` routes share."""
+    return await to_thread.run_sync(function, *args, limiter=CapacityLimiter(1))
 
 
 def uvicorn_server() -> Any:

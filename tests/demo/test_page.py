@@ -160,6 +160,33 @@ def test_a_large_refund_takes_two_people_and_the_open_page_learns_the_outcome(pa
     expect(box(page)).to_have_value("Half a thought")
 
 
+def test_one_of_two_refunds_is_withdrawn_and_each_line_names_its_order(page):
+    for count, text in enumerate(("refund order 1024, 80 yuan", "refund ¥90 on B-7"), 1):
+        say(page, text)
+        expect(page.locator(".review")).to_have_count(count)
+    button(page.locator(".review", has_text="B-7"), "Withdraw…").click()
+    button(page, "Yes, withdraw").click()
+    expect_status(page, "Withdrawn.")
+    expect(page.locator(".review dd")).to_have_text(["A-1024", "80"])
+    lines = ["Passed to staff · A-1024, ¥80", "Passed to staff · B-7, ¥90", "Cancelled · B-7, ¥90"]
+    expect(page.locator(".call summary")).to_contain_text(lines)
+
+
+def test_a_waiting_chat_stays_in_view_and_a_draft_outlasts_its_tab(page, server):
+    pause(page)
+    for text in "abcdef":
+        page.goto(server.url)
+        say(page, text)
+        expect(page.locator("#chats [aria-current]")).to_have_text(text)
+    expect(page.locator("#chats a", has_text="Waits for you")).to_be_in_viewport(ratio=1)
+    box(page).fill("Half a thought")
+    tab = page.context.new_page()
+    page.close()
+    tab.goto(server.url)
+    tab.locator("#welcome").get_by_role("link", name="Draft").click()
+    expect(box(tab)).to_have_value("Half a thought")
+
+
 def test_in_chinese_on_a_phone_with_an_input_method(visit):
     page = visit(locale="zh-CN", **PHONE)
     keyboard = page.context.new_cdp_session(page)

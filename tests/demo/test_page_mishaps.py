@@ -2,14 +2,16 @@
 
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import uvicorn
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_stream_writer
 from playwright.sync_api import expect
 
-from agentkit import Ledger, OutcomeUnknownError
+from agentkit import Inbox, Ledger, OutcomeUnknownError
 from agentkit.demo import _assistant, _script, _web
 from agentkit.testing import ScriptedModel, tool_call
 from tests.demo.browsing import EMAIL, box, button, edit, expect_reply, expect_status, pause, say
@@ -47,7 +49,8 @@ def server(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=running.run, args=([listener],))
         thread.start()
-        yield SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")
+        inbox = Inbox(agent, ledger=ledger, roles=_assistant.STAFF.get)
+        yield SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}", inbox=inbox)
         running.should_exit = True
         thread.join(60)
     ledger.close()
@@ -121,6 +124,79 @@ def test_an_unknown_outcome_is_neither_sent_nor_unsent(page, monkeypatch):
     expect_reply(page, "无法确定邮件是否发出，请核实。")
     expect(page.locator(".call").last).to_contain_text("Not known whether it happened")
     expect(page.locator(".review")).to_contain_text("Staff have to check")
+
+
+def test_a_slow_tool_shows_its_progress(page, monkeypatch):
+    def slowly(**_):
+        get_stream_writer()({"tool": "send_email", "done": 1, "total": 3})
+        assert now.may_go_on.wait(60)
+
+    monkeypatch.setattr(_assistant.send_email, "func", slowly)
+    pause(page)
+    expect(page.locator(".call")).to_have_count(3)
+    now.may_go_on.clear()
+    button(page, "Approve").click()
+    expect(page.locator("#progress")).to_have_text("Send an email: step 2 of 3")
+    now.may_go_on.set()
+    expect_reply(page, "邮件已发出。")
+    expect(page.locator("#progress")).to_be_hidden()
+
+
+def test_a_card_that_another_tab_settles_closes_before_the_slow_reply(page):
+    pause(page)
+    expect(page.locator(".call")).to_have_count(3)
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    button(tab, "Reject…").click()
+    tab.get_by_label("Reason").fill("Too soon")
+    now.may_go_on.clear()
+    button(page, "Approve").click()
+    expect(tab.locator(".card h2")).to_have_text("Send an email · No longer open")
+    expect(tab.get_by_label("Reason")).to_have_value("Too soon")
+    expect(tab.locator(".card button")).to_have_text(["Close"])
+
+
+def ask_for_a_refund(page, inbox):
+    say(page, "refund 80 yuan")
+    expect(page.locator(".review")).to_be_visible()
+    return inbox.pending()[-1]
+
+
+@pytest.mark.parametrize("confirms", [True, False])
+def test_a_withdrawal_that_staff_overtake_is_too_late(page, server, confirms):
+    review = ask_for_a_refund(page, server.inbox)
+    button(page, "Withdraw…").click()
+    if confirms:  # before the page has heard
+        page.route("**/reviews?*", lambda route: route.abort())
+    now.may_go_on.clear()
+    replying = threading.Event()
+    now.reply = lambda prompt: (replying.set(), now.may_go_on.wait(60), "Refunded.")[-1]
+    with ThreadPoolExecutor(1) as staff:
+        staff.submit(server.inbox.decide, review.approve(by="li"))
+        assert replying.wait(60)
+        if confirms:
+            button(page, "Yes, withdraw").click()
+            expect_status(page, "Not withdrawn yet")
+            page.unroute("**/reviews?*")
+        else:
+            expect_status(page, "Too late to withdraw")
+        now.may_go_on.set()
+    expect_reply(page, "Refunded.")
+    expect_status(page, "Too late to withdraw")
+
+
+def test_a_verdict_that_waits_for_a_card_says_so_and_can_still_be_withdrawn(page, server):
+    review = ask_for_a_refund(page, server.inbox)
+    pause(page)
+    expect(page.locator(".call")).to_have_count(4)
+    server.inbox.decide(review.approve(by="li"))
+    expect(page.locator(".review h2")).to_have_text("Refund · Approved")
+    expect(page.locator(".review")).to_contain_text("once you have decided on the card")
+    button(page, "Withdraw…").click()
+    button(page, "Yes, withdraw").click()
+    expect(page.locator(".review h2")).to_have_text("Refund · Withdrawn")
+    button(page, "Approve").click()
+    expect(page.locator(".call").last).to_contain_text("Refund · Cancelled")
 
 
 def test_several_approvals_at_once(page, sent):

@@ -26,9 +26,12 @@ class Page:
     def poll(self, who="zhang"):
         return self.client.get(f"/agent/reviews?threadId={self.name}", headers={"x-user": who})
 
-    def withdraw(self, who="zhang", kind="application/json"):
-        headers = {"x-user": who, "content-type": kind}
-        return self.client.post(f"/agent/reviews/withdraw?threadId={self.name}", headers=headers)
+    def withdraw(self, who="zhang", kind="application/json", **one):
+        headers, query = {"x-user": who, "content-type": kind}, {"threadId": self.name, **one}
+        return self.client.post("/agent/reviews/withdraw", params=query, headers=headers)
+
+    def reviews(self, *keys):
+        return [tuple(review[key] for key in keys) for review in self.poll().json()["reviews"]]
 
     @property
     def standing(self):
@@ -96,6 +99,53 @@ def test_only_its_user_withdraws_a_review(shop, detach):
     assert ([r.status for r in shop.inbox.history()], shop.paid) == (["withdrawn"], [])
     assert page.last_call()[1]["metadata"] == {"status": "cancelled"}
     assert page.send(user("在吗")).text == "在的。"
+
+
+def test_one_of_two_reviews_is_withdrawn_and_the_other_is_soon_too_late(shop, detach):
+    page = Page(shop, detach=detach)
+    page.send(user("退 80 90"))
+    ids = {args["yuan"]: key for key, args in page.reviews("id", "args")}
+    assert page.withdraw("li", reviewId=ids[80]).status_code == 410
+    with shop.busy():
+        assert page.withdraw(reviewId=ids[80]).status_code == 409
+    assert page.withdraw(reviewId=ids[80]).status_code == 200
+    shop.approve("li")
+    late = page.withdraw(reviewId=ids[90])
+    assert (late.status_code, "too late" in late.text, shop.paid) == (410, True, [90])
+
+
+@pytest.mark.parametrize("by_id", [True, False])
+def test_an_approved_review_that_waits_for_the_user_says_so_and_can_be_withdrawn(shop, by_id):
+    page = Page(shop, detach=True)
+    page.send(user("退 80"))
+    page.send(user("定位"))
+    shop.inbox.decide(shop.inbox.pending()[0].edit({"yuan": 60, "reason": "疑似"}, by="li"))
+    ((key, args, *standing),) = page.reviews("id", "args", "verdict", "edited", "heldBy")
+    assert (args["yuan"], standing) == (80, ["approved", True, "user"])
+    assert "疑似" not in page.poll().text
+    assert page.withdraw(**{"reviewId": key} if by_id else {}).status_code == 200
+    assert page.reviews("verdict", "canWithdraw") == [("withdrawn", False)] * by_id
+    assert len(shop.chat.pending()) == by_id
+    page.send(user("在吗"))
+    shop.inbox.sweep()
+    assert (page.reviews(), shop.paid) == ([], [])
+
+
+def test_a_hidden_tools_review_lists_no_arguments(shop):
+    page = Page(shop)
+    page.client = serve(shop.agent, ledger=shop.db.ledger, hide_tools=["refund"])
+    page.send(user("退 80"))
+    assert page.reviews("name", "args") == [("refund", {})]
+
+
+def test_no_result_tells_the_page_what_the_model_is_told(shop):
+    page, shop.in_tool = Page(shop, detach=True), raising(OutcomeUnknownError())
+    page.send(user("退 80"))
+    shop.approve("li")
+    told = [m.text for m in shop.model.prompts[-1] if m.type == "tool"]
+    shown = [m for m in page.send().messages if m["role"] == "tool"]
+    assert [m["metadata"]["status"] for m in shown] == ["in_review", "unknown"]
+    assert ["Tell the user" in str(each) for each in (*told, shown)] == [True, True, False]
 
 
 def test_a_late_withdrawal_leaves_the_users_own_question_open(shop):

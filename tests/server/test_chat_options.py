@@ -37,7 +37,7 @@ REFUSED = {
     "type": ([image(mime="application/pdf")], "only image/*"),
     "link": ([image("http://127.0.0.1:9/a.png", "url")], "not opened"),
     "file path": ([image("/etc/hosts")], "not base64"),
-    "size": ([image("AAAA" * 2_000_001)], "6 MB"),
+    "size": ([image("AAAA" * 16_666_667)], "50 MB"),
     "count": ([image()] * 11, "10 attachments"),
 }
 
@@ -49,6 +49,24 @@ def test_a_refused_attachment_is_reported_in_the_transcript(parts, why):
     _, notice, reply = site.post(body()).messages
     assert (why in notice["content"], reply["content"]) == (True, "好。")
     assert len(site.model.prompts[0][0].content_blocks) == (11 if len(parts) > 1 else 1)
+
+
+def test_phone_photos_fit_though_each_request_repeats_them():
+    site, history = Site(["好。"] * 4, accept_media=["image/*"]), []
+    photo = image("AAAA" * 3_000_000, mime="image/jpeg")
+    for message in (look(photo), look(photo, photo), user("还在吗")):
+        history.append(message)
+        assert site.post(body(*history)).text == "好。"
+    said = [m for m in site.model.prompts[-1] if m.type == "human"]
+    assert [len(message.content_blocks) for message in said] == [2, 3, 1]
+
+
+def test_only_attachments_get_the_larger_limit():
+    client, headers = Site([], accept_media=["image/*"]).client, {"x-user": "li"}
+    wordy = client.post("/agent", json=body(user("x" * 2**23)), headers=headers)
+    huge = client.post("/agent", json={}, headers=headers | {"content-length": str(2**28 + 1)})
+    assert (wordy.status_code, "besides attachments" in wordy.text) == (413, True)
+    assert (huge.status_code, "268,435,456" in huge.text) == (413, True)
 
 
 def test_the_pages_context_is_redacted_bounded_and_for_one_run_only():

@@ -1,23 +1,24 @@
 // When the page makes a request, and what it does with the answer.
 
-import { openInterrupts, showApprovals } from "./approvals.js";
+import { closeApproval, openInterrupts, showApprovals } from "./approvals.js";
 import { showAudit } from "./audit.js";
 import { answerCalls, redraw, tools } from "./browser-tools.js";
-import { checkOtherChats, noteChat, threadId } from "./chats.js";
+import { checkOtherChats, draft, noteChat, threadId } from "./chats.js";
 import { callsIn, request, withStaff, withdraw } from "./client.js";
 import { composer } from "./composer.js";
 import { drawFrame } from "./frame.js";
 import { showReviews } from "./staff.js";
 import { dropStreamed, showMessages, showStreamed } from "./transcript.js";
-import { $, button, say } from "./view.js";
+import { $, button, say, showProgress } from "./view.js";
 import { words } from "./words.js";
 
 const POLL_MS = 1500;
 const otherTabs = new BroadcastChannel(`agentkit ${threadId}`);
-const box = composer(`chat ${threadId}`, (message, options) => inTurn(() => send(message, options)));
+const box = composer(`chat ${threadId}`, draft, (message, options) => inTurn(() => send(message, options)));
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 let [messages, calls, reviews] = [[], [], []];
 let seen; // the version of staff's outcomes that the page shows. None means that it has to catch up.
+let withdrawing; // the id of the review that the user is asked about
 let queue = Promise.resolve();
 
 /** One thing at a time, as a thread takes one run at a time. */
@@ -37,6 +38,10 @@ async function run(news) {
       if (event.type === "MESSAGES_SNAPSHOT") showSnapshot(event.messages);
       if (event.type === "STATE_SNAPSHOT") showAudit(event.snapshot.audit ?? []);
       if (event.type === "CUSTOM" && event.name === "warning") wasSkipped = true;
+      if (event.type === "CUSTOM" && event.name === "progress") showProgress(event.value);
+      if (event.type === "TOOL_CALL_RESULT") showProgress();
+      // The call is past its card, so other tabs need not wait for a slow reply to close theirs.
+      if (event.type === "TOOL_CALL_RESULT") otherTabs.postMessage({ settled: event.toolCallId });
     });
     if (ending.code === "thread_busy") {
       await sleep(500); // repeating a request is safe
@@ -48,10 +53,11 @@ async function run(news) {
     showApprovals(interrupts, (entry) => inTurn(() => answer(entry)));
     next = { messages: ending.outcome ? answerCalls(calls, interrupts) : [] };
     if (next.messages.length) continue;
-    if (news) otherTabs.postMessage("changed");
+    if (news) otherTabs.postMessage({});
     showEnding(ending);
     // A check that finds nothing new must not wipe what the user is reading.
-    if (news || !ending.outcome || standing() !== before) sayEnding(ending);
+    const hasNews = standing() !== before && $("#status").textContent !== words.tooLate; // which this news explains
+    if (news || !ending.outcome || hasNews) sayEnding(ending);
     return { ...ending, wasSkipped };
   }
 }
@@ -67,6 +73,7 @@ function showSnapshot(latest) {
 
 function showEnding({ code }) {
   dropStreamed();
+  showProgress();
   $("#offline").hidden = code !== "offline";
   $("#welcome").hidden = !!$("#messages p");
   if (code === "offline") seen = undefined;
@@ -125,21 +132,28 @@ async function poll() {
     seen = found.version;
     await run();
   }
-  showReviews((reviews = found.reviews), calls, askToWithdraw);
+  reviews = found.reviews;
+  if (withdrawing && !mayWithdraw(withdrawing)) say(words.tooLate);
+  askToWithdraw(withdrawing);
   remember();
 }
 
-function askToWithdraw() {
-  const count = reviews.filter(({ status }) => status === "open").length;
-  const confirm = button(words.withdrawNow, () => inTurn(withdrawNow));
-  say(words.withdrawing(count, openInterrupts().length), [confirm, button(words.keep, () => say(""))]);
-  confirm.focus();
+const mayWithdraw = (wanted) => reviews.some(({ id, canWithdraw }) => id === wanted && canWithdraw);
+
+/** With no id, stops asking. */
+function askToWithdraw(id) {
+  withdrawing = mayWithdraw(id) ? id : undefined;
+  showReviews(reviews, withdrawing, askToWithdraw, (id) => (askToWithdraw(), say(words.working), inTurn(() => withdrawNow(id))));
 }
 
-async function withdrawNow() {
-  say(words.working);
-  await withdraw(threadId).then(() => say(""), () => say(words.notWithdrawn));
-  await poll();
+async function withdrawNow(id) {
+  let status;
+  while ((status = (await withdraw(threadId, id).catch((error) => error)).status) === 409) {
+    say(words.busy);
+    await sleep(500);
+  }
+  await poll(); // first, as news of the thread clears the line
+  say({ 200: words.withdrawn, 410: words.tooLate }[status] ?? words.notWithdrawn);
 }
 
 function remember() {
@@ -148,10 +162,9 @@ function remember() {
   if (title) noteChat({ id: threadId, title, waits, ...(seen !== undefined && { version: seen }) });
 }
 
-otherTabs.onmessage = () => inTurn(run);
+otherTabs.onmessage = ({ data: { settled } }) => (settled ? closeApproval(settled) : inTurn(run));
 // Another browser or device may have decided in the meantime.
 addEventListener("focus", () => openInterrupts().length && (seen = undefined));
-addEventListener("pagehide", () => !messages.length && box.typed() && noteChat({ id: threadId, title: box.typed().slice(0, 80) }));
 drawFrame(box.submit);
 for (;;) {
   await inTurn(poll);

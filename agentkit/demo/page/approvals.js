@@ -10,18 +10,26 @@ export const openInterrupts = () => [...open.values()].map(({ interrupt }) => in
 
 /** `answer(entry)` sends a resume entry, and resolves to whether the server used it. */
 export function showApprovals(interrupts, answer) {
-  for (const [id, { card }] of open) {
-    if (interrupts.some((each) => each.id === id)) continue;
-    open.delete(id);
-    if (!card.hasDraft()) remove(card);
-    else {
-      keepingFocus(() => card.close(words.keptDraft));
-      card.append(button(words.dismiss, () => remove(card)));
-    }
-  }
+  for (const id of open.keys()) if (!interrupts.some((each) => each.id === id)) close(id);
   for (const interrupt of interrupts.filter(({ id }) => !open.has(id))) {
     open.set(interrupt.id, { interrupt, card: $("#approvals").appendChild(cardFor(interrupt, answer)) });
   }
+}
+
+export function closeApproval(toolCallId) {
+  for (const { id } of openInterrupts().filter((each) => each.toolCallId === toolCallId)) close(id);
+}
+
+/** Only what was typed stays. The chat has the stored call, which may have run with other arguments. */
+function close(id) {
+  const { card, interrupt } = open.get(id);
+  open.delete(id);
+  if (!card.hasDraft()) return remove(card);
+  keepingFocus(() => card.close(words.keptDraft));
+  for (const stale of card.querySelectorAll(".description, .fields")) stale.remove();
+  card.querySelector("h2").textContent = card.ariaLabel = words.closed(toolTitle(interrupt.metadata.name));
+  card.querySelector("h2").after(card.querySelector(".notice"));
+  card.append(button(words.dismiss, () => remove(card)));
 }
 
 function cardFor({ id, expiresAt, metadata: { name, args, argsSchema, allowedDecisions } }, answer) {

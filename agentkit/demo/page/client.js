@@ -34,7 +34,7 @@ async function* events(response) {
 
 export const withStaff = async (threadId) => (await ask(`agent/reviews?${new URLSearchParams({ threadId })}`)).json();
 
-export const withdraw = (threadId) => ask(`agent/reviews/withdraw?${new URLSearchParams({ threadId })}`, {});
+export const withdraw = (threadId, reviewId) => ask(`agent/reviews/withdraw?${new URLSearchParams({ threadId, reviewId })}`, {});
 
 /** Each call in a snapshot's messages, with its result if it has one. */
 export function callsIn(messages) {

@@ -5,12 +5,17 @@ import { loadDraft, saveDraft } from "./shared/drafts.js";
 import { $, follow } from "./view.js";
 
 /** `send(message)` settles when its run is over. */
-export function composer(key, send) {
+export function composer(key, draft, send) {
   const [form, box] = [$("#composer"), $("#composer").text];
   const saved = loadDraft(key);
   const sending = new Map(); // message → bubble
   let returned = saved.returned ?? []; // sent again under the same id, which the server takes only once
-  const save = () => saveDraft(key, { text: box.value, returned, sending: [...sending.keys()] });
+  let kept = (box.value = saved.text ?? draft.saved);
+
+  function save() {
+    saveDraft(key, { text: box.value, returned, sending: [...sending.keys()] });
+    if (box.value !== kept) draft.keep((kept = box.value)); // an idle tab must not wipe another's
+  }
 
   function giveBack(message) {
     returned.push(message);
@@ -58,11 +63,10 @@ export function composer(key, send) {
     return arrived.length > 0;
   }
 
-  box.value = saved.text ?? "";
   saved.sending?.reverse().forEach(giveBack);
   save();
   box.oninput = save;
   box.onkeydown = (event) => void (isEnter(event) && (event.preventDefault(), sendTyped()));
   form.onsubmit = (event) => (event.preventDefault(), sendTyped());
-  return { submit, sendTyped, confirm, typed: () => box.value.trim() };
+  return { submit, sendTyped, confirm };
 }

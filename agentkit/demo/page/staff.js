@@ -3,7 +3,7 @@
 import { h } from "./shared/dom.js";
 import { fieldList } from "./shared/fields.js";
 import { $, button, list } from "./view.js";
-import { labelled, people, roles, toolTitle, words } from "./words.js";
+import { labelled, people, roles, toolTitle, verdicts, words } from "./words.js";
 
 const HOLDERS = { staff: "li", manager: "wang" };
 
@@ -12,21 +12,24 @@ export function actAs(wanted = Object.keys(HOLDERS)) {
   return wanted.map((role) => link(HOLDERS[role], role));
 }
 
-export function showReviews(reviews, calls, withdraw) {
-  const argsOf = (review) => calls.find((call) => call.id === review.toolCallId)?.args ?? {};
-  const items = reviews.map((review) => ({ ...review, args: argsOf(review) }));
-  list($("#staff"), items, ({ name, status, waitingFor, args: { reason, ...args } }) =>
-    h(
+/** `asking` is the id of the one that `ask(id)` was last given, and that `withdraw(id)` may follow. */
+export function showReviews(reviews, asking, ask, withdraw) {
+  const items = reviews.map((review) => ({ ...review, isAsking: review.id === asking }));
+  const wasAsking = $("#staff .confirm");
+  list($("#staff"), items, ({ id, name, args: { reason, ...args }, edited, status, verdict, waitingFor, heldBy, canWithdraw, isAsking }) => {
+    const standing = verdict ? (verdicts[verdict] ?? verdicts.resolved) : words[status](waitingFor.map((role) => roles[role]));
+    const actions = isAsking
+      ? [h("strong", {}, words.withdrawing), button(words.keep, () => ask()), button(words.withdrawNow, () => withdraw(id))]
+      : [actAs(status === "unknown" ? undefined : waitingFor), canWithdraw && button(words.withdraw, () => ask(id))];
+    return h(
       "section.review",
       {},
-      h("h2", {}, toolTitle(name), " · ", words[status](waitingFor.map((role) => roles[role]))),
-      status === "open" && [fieldList(args, labelled(args)), h("p", {}, words.keepChatting)],
-      h(
-        "div",
-        {},
-        actAs(status === "unknown" ? undefined : waitingFor),
-        status === "open" && button(words.withdraw, withdraw),
-      ),
-    ),
-  );
+      h("h2", {}, toolTitle(name), " · ", standing),
+      edited && h("p", {}, h("strong", {}, words.changedByStaff)),
+      fieldList(args, labelled(args)),
+      h("p", {}, verdict ? ({ user: words.afterYou, staff: words.afterStaff }[heldBy] ?? words.onItsWay) : words.keepChatting),
+      h(isAsking ? "div.confirm" : "div", {}, actions),
+    );
+  });
+  if (!wasAsking) $("#staff .confirm button")?.focus();
 }

@@ -1,9 +1,9 @@
 // The messages, and what came of each call.
 
-import { h } from "./shared/dom.js";
+import { h, printable } from "./shared/dom.js";
 import { fieldList } from "./shared/fields.js";
 import { $, list } from "./view.js";
-import { endings, labelled, toolTitle, words } from "./words.js";
+import { endings, labelled, subjectOf, toolTitle, words } from "./words.js";
 
 const HAS_EFFECT = ["send_email", "refund"];
 const streamed = new Map();
@@ -32,15 +32,16 @@ export function dropStreamed() {
 function callLine({ name, args, result: { content, error, metadata = {} } }) {
   const { status = error ? "error" : "ok", edited, reason } = metadata;
   const ending = edited && status === "ok" ? words.doneEdited : (endings[status] ?? endings.error);
-  const hasEffect = HAS_EFFECT.includes(name);
+  const open = HAS_EFFECT.includes(name) && (status === "ok" || status === "unknown" || !!reason);
+  const subject = !open && subjectOf(name, args);
   return h(
     "details.call",
-    { "data-status": status, open: hasEffect && (status === "ok" || status === "unknown" || !!reason) },
-    h("summary", {}, toolTitle(name), " · ", h("strong", {}, ending)),
+    { "data-status": status, open },
+    h("summary", {}, toolTitle(name), " · ", h("strong", {}, ending), subject && ` · ${printable(subject)}`),
     fieldList(args, labelled(args)),
     reason && h("p.error", {}, words.yourReason, reason),
-    // With a status, the text is what the model was told.
-    !metadata.status && (error || name === "search_customer") && resultOf(error ?? content),
+    // Any other result, and every error, is worded for the model.
+    name === "search_customer" && !metadata.status && !error && resultOf(content),
   );
 }
 

@@ -1,7 +1,7 @@
 // What the parts of the page have in common.
 
 import { fill, h } from "./shared/dom.js";
-import { words } from "./words.js";
+import { toolTitle, words } from "./words.js";
 
 export const $ = (selector) => document.querySelector(selector);
 
@@ -11,6 +11,11 @@ export const button = (label, onclick) => h("button", { type: "button", onclick 
 export function say(text, action, detail) {
   const more = detail && h("details", {}, h("summary", {}, words.details), detail);
   keepingFocus(() => fill($("#status"), text && h("span", {}, text), action, more));
+}
+
+/** What a tool has reported. With nothing, hides it. */
+export function showProgress({ tool, done, total } = {}) {
+  fill($("#progress"), tool && h("label", {}, words.step(toolTitle(tool), done + 1, total), h("progress", { value: done + 1, max: total })));
 }
 
 /** Redraw only the items that changed, so that the rest keep their focus and are not read out again. */

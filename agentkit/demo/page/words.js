@@ -22,6 +22,7 @@ export const words = translated({
   details: ["Details", "详情"],
 
   working: ["Working…", "处理中…"],
+  step: [(what, n, all) => `${what}: step ${n} of ${all}`, (what, n, all) => `${what}：第 ${n} 步，共 ${all} 步`],
   offline: ["The server cannot be reached. This page keeps trying.", "连不上服务器，正在自动重连。"],
   notSent: ["Your message did not get through. It is back in the box.", "消息没有送达，已放回输入框。"],
   failed: ["The assistant could not finish.", "助手没能完成这一步。"],
@@ -36,23 +37,27 @@ export const words = translated({
   invalid: [(why) => `Nothing was done. ${why}`, (why) => `未执行。${why}`],
   unconfirmed: ["The connection broke, so this is not confirmed. It is safe to try again.", "连接中断，尚未确认。可以放心重试。"],
   overtaken: ["This had been settled elsewhere, so your answer was not used.", "这一项已在别处处理，你的决定没有生效。"],
-  keptDraft: ["This is no longer open; the chat shows what came of it. What you typed is kept here.", "这一项已结束，结果见对话。你填写的内容保留在这里。"],
+  closed: [(what) => `${what} · No longer open`, (what) => `${what} · 已结束`],
+  keptDraft: ["The chat shows what came of it. What you typed here was not used.", "结果见对话。你在这里填写的内容没有提交。"],
   dismiss: ["Close", "关闭"],
   doneEdited: ["Done, with changes", "已按修改完成"],
   yourReason: ["Your reason: ", "你的理由："],
 
   open: [(seats) => `Waiting for ${seats.join(" and ")}`, (seats) => `等待${seats.join("和")}审核`],
-  decided: [() => "Decided; the outcome is on its way", () => "已审核，结果马上就到"],
   unknown: [() => "Staff have to check whether it happened", () => "等待工作人员核实是否已执行"],
   keepChatting: ["You can keep chatting. The outcome will appear here.", "你可以继续聊，结果会自动出现在这里。"],
+  onItsWay: ["The outcome is on its way.", "结果马上就到。"],
+  afterYou: ["This goes on once you have decided on the card below.", "你先在下方卡片上做出决定，这一项才会继续。"],
+  afterStaff: ["This goes on once staff have decided your other request.", "等你的另一项申请审核完，这一项才会继续。"],
+  changedByStaff: ["Staff have changed it. This is what you asked for:", "工作人员已修改。以下是你原来的申请："],
   withdraw: ["Withdraw…", "撤回…"],
-  withdrawing: [
-    (n, cards) => `Withdraw ${n > 1 ? `all ${n} requests` : "this request"} from staff${cards ? ", and cancel what waits for your decision" : ""}?`,
-    (n, cards) => `撤回${n > 1 ? `全部 ${n} 项` : "这项"}申请${cards ? "，并取消等你决定的操作" : ""}？`,
-  ],
+  withdrawing: ["Withdraw this request?", "撤回这项申请？"],
   withdrawNow: ["Yes, withdraw", "确认撤回"],
   keep: ["Keep waiting", "继续等待"],
-  notWithdrawn: ["The withdrawal did not get through. Try again.", "撤回没有成功，请重试。"],
+  withdrawn: ["Withdrawn. It will not be carried out.", "已撤回，不会执行。"],
+  tooLate: ["Too late to withdraw: it had already been settled. The chat shows what came of it.", "来不及撤回了：这一项已经处理，结果见对话。"],
+  busy: ["Not withdrawn yet: the chat is busy. This page keeps trying.", "尚未撤回：对话正忙，正在自动重试。"],
+  notWithdrawn: ["The withdrawal is not confirmed. If the request is still shown, try again.", "撤回尚未确认。如果申请还在，请重试。"],
 });
 
 /** Each is a label, the message that it sends, and what will happen. */
@@ -81,6 +86,17 @@ export const endings = translated({
   expired: ["Not decided in time", "已过期"],
   cancelled: ["Cancelled", "已取消"],
   denied: ["Not allowed", "不允许执行"],
+  refused: ["Not possible just now", "暂时无法执行"],
+});
+
+export const verdicts = translated({
+  approved: ["Approved", "已批准"],
+  rejected: ["Rejected", "已拒绝"],
+  responded: ["Answered by staff instead", "已由工作人员答复"],
+  expired: ["Not decided in time", "已过期"],
+  withdrawn: ["Withdrawn", "已撤回"],
+  lost: ["Cancelled", "已取消"],
+  resolved: ["Checked by staff", "工作人员已核实"],
 });
 
 export const decided = translated({
@@ -90,7 +106,7 @@ export const decided = translated({
   resolve: [(who) => `checked by ${who}`, (who) => `${who}核实`],
 });
 
-export const waits = translated({ you: ["Waits for you", "等你决定"], staff: ["With staff", "审核中"], news: ["Has news", "有结果了"] });
+export const waits = translated({ you: ["Waits for you", "等你决定"], staff: ["With staff", "审核中"], news: ["Has news", "有结果了"], draft: ["Draft", "草稿"] });
 export const people = translated({ customer: ["you", "你"], li: ["Li", "小李"], wang: ["Wang", "老王"] });
 export const roles = translated({ staff: ["staff", "客服"], manager: ["manager", "主管"] });
 
@@ -117,6 +133,10 @@ const fields = translated({
 const known = (table, name) => (Object.hasOwn(table, name) ? table[name] : name); // a model can make names up
 
 export const toolTitle = (name) => known(tools, name);
+
+/** What tells a call from others to the same tool. */
+export const subjectOf = (name, { order, yuan, to }) =>
+  name === "refund" ? `${order}, ¥${yuan?.toLocaleString("en", { maximumFractionDigits: 6 })}` : name === "send_email" && `${to}`;
 
 /** The schema, with each argument's title in the reader's language. */
 export function labelled(args, schema = {}) {

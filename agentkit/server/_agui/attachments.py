@@ -12,7 +12,7 @@ from langchain_core.messages import HumanMessage
 
 from agentkit._messages import MEDIA_BLOCKS
 
-MAX_ATTACHMENT_BYTES = 6_000_000
+MAX_ATTACHMENT_BYTES = 50_000_000
 MAX_ATTACHMENTS = 10
 _MAX_SHOWN_CHARACTERS = 256 * 1024
 # In a user message's response_metadata: what to tell the user of the parts that were left out.

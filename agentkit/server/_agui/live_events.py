@@ -38,6 +38,10 @@ class LiveEvents:
         elif isinstance(message, ToolMessage):
             yield from self._result(message)
 
+    @property
+    def has_a_hidden_call(self) -> bool:
+        return any(name in self._exposure.hidden_tools for *_, name in self._open_calls)
+
     def finish(self, now: Transcript, snapshot: Snapshot) -> Iterator[ui.BaseEvent]:
         """Leave only the open calls looking open, and hand the page its own."""
         yield from self._close(list(self._replies))

@@ -7,6 +7,7 @@ from fastapi import HTTPException
 from langchain_core.messages import AIMessage, HumanMessage
 
 from agentkit._errors import AgentConfigError, AgentKitError, InvalidAnswerError
+from agentkit._json_schema import mismatches
 from agentkit._ledger import sql
 from agentkit._messages import users_messages
 from agentkit._text import shorten
@@ -18,8 +19,9 @@ from agentkit.middlewares.client_tool import Definition
 from agentkit.server._agui.attachments import large_attachments, text_in, users_message
 from agentkit.server._agui.interrupts import answer_to
 from agentkit.server._agui.transcript import HANDOVER, Transcript
-from agentkit.server._http import load_json, validated
+from agentkit.server._http import MAX_BODY_BYTES, load_json, validated
 
+MAX_BYTES_WITH_MEDIA = 256 * 1024 * 1024
 MAX_MESSAGES = 10_000
 MAX_PARTS = 20_000
 MAX_ID_CHARACTERS = 200
@@ -33,11 +35,20 @@ class RefusedError(AgentKitError):
         self.code = code
 
 
-def parse(body: bytes, agent: Graph) -> tuple[ui.RunAgentInput, list[Definition]]:
-    """Refuses quickly what is malformed or too large."""
+def parse(
+    body: bytes, agent: Graph, state_schema: dict[str, Any]
+) -> tuple[ui.RunAgentInput, list[Definition]]:
+    """Refuses quickly what is malformed or too large. Of `state`, keeps the schema's keys."""
     given = load_json(body)
     _check_counts(given)
     run = validated(ui.RunAgentInput, given, "Invalid RunAgentInput: ")
+    parts = (part for message in run.messages for part in _listed(vars(message), "content"))
+    if len(body) - sum(len(p.source.value) for p in parts if p.type != "text") > MAX_BODY_BYTES:
+        raise HTTPException(413, f"The limit is {MAX_BODY_BYTES:,} bytes, besides attachments.")
+    sent = run.state if isinstance(run.state, dict) else {}
+    run.state = {key: sent[key] for key in state_schema["properties"] if key in sent}
+    if run.state and (problems := mismatches(state_schema, run.state)):
+        raise HTTPException(422, shorten(f"Invalid state: {'; '.join(problems)}.", 500))
     check_ids("threadId", run.thread_id)
     check_ids("runId", run.run_id)
     check_ids("A user message's id", *(m.id for m in run.messages if isinstance(m, ui.UserMessage)))

@@ -7,23 +7,25 @@ from typing import Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
-from agentkit._errors import AgentConfigError, ThreadBusyError, logger
+from agentkit import _errors as errors
+from agentkit._errors import AgentConfigError, logger
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question
 from agentkit._ledger.store import Caller, ThreadStore
 from agentkit._options import read_names, require, seconds
-from agentkit._text import shorten
+from agentkit._text import plain, shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
-from agentkit.hitl._conversation import checked_thread_id, ledger_of
+from agentkit.hitl._conversation import checked_state, checked_thread_id, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread
 from agentkit.middlewares import ApprovalMiddleware
-from agentkit.server._agui.request import check_ids, parse
-from agentkit.server._agui.run import Run
+from agentkit.server import _http as http
+from agentkit.server._agui.request import MAX_BYTES_WITH_MEDIA, check_ids, parse
+from agentkit.server._agui.run import NOT_YOURS, Run
 from agentkit.server._exposure import Exposure
-from agentkit.server._http import Identify, call_with, identity_of, read_body, works_async
 
 MAX_CONTEXT_CHARACTERS = 20_000
+_TOO_LATE = "It is too late to withdraw this: the call has started, or its review has ended."
 # Each shows that the agent has one of the pack's layers around its model calls.
 _LAYER_KEYS = ("client_tools", "pii_salt", "run_tokens")
 
@@ -31,7 +33,8 @@ _LAYER_KEYS = ("client_tools", "pii_salt", "run_tokens")
 def agui_router(
     agent: Graph,
     *,
-    identify: Identify,
+    identify: http.Identify,
+    tenant: http.Identify | None = None,
     path: str = "/agent",
     ledger: Ledger | None = None,
     context: Callable[[Request], Any] | None = None,
@@ -39,8 +42,10 @@ def agui_router(
     expose_errors: bool = False,
     accept_media: Collection[str] = (),
     accept_context: bool = False,
+    accept_state: Collection[str] = (),
     allow_rewind: bool = False,
     expose_reasoning: bool = False,
+    expose_progress: bool = False,
     hide_tools: Collection[str] = (),
     shutdown_wait: float | timedelta = 25,
 ) -> APIRouter:
@@ -53,14 +58,17 @@ def agui_router(
         identify: Returns who is calling, or `None` for a 401. The identity scopes thread ids, is
             the thread's `user`, and names the reviewer in the audit.
             It may be async, and may raise `HTTPException`.
+        tenant: Likewise returns the caller's company or workspace, which scopes identities.
         ledger: Where calls are recorded. Default: in the checkpointer's own database.
         context: Returns the runtime context for a request. It may be async.
         expose_state: State keys to send to the client, such as `["audit"]`.
         expose_errors: Send the client the text of exceptions.
         accept_media: The types of attachment that reach the model, such as `["image/*"]`.
         accept_context: Show the model the page's `context` for the run, as data from the user.
+        accept_state: Input keys of the agent that a request's `state` may set, with a message.
         allow_rewind: Let the user regenerate a reply and edit a message.
         expose_reasoning: Send the client the model's reasoning.
+        expose_progress: Send what tools give their stream writer, as `CUSTOM` events.
         hide_tools: Names of backend tools whose arguments and results the client is not sent.
         shutdown_wait: How long, after SIGTERM, to wait for a tool whose client has left: a
             `timedelta` or seconds.
@@ -72,8 +80,8 @@ def agui_router(
         ```
     """
     ledger, saver = ledger_of(agent, ledger), agent.checkpointer
-    are_functions = callable(identify) and (context is None or callable(context))
-    require(are_functions, "agui_router's identify and context", "functions of the request")
+    are_functions = callable(identify) and all(f is None or callable(f) for f in (tenant, context))
+    require(are_functions, "agui_router's identify, tenant and context", "functions of the request")
     unknown = [key for key in expose_state if key not in agent.channels]
     require(not unknown, "expose_state", f"a list of the agent's state keys, not {unknown}")
     if accept_context and not any(map(_shows_context, with_subgraphs(agent))):
@@ -82,78 +90,117 @@ def agui_router(
             "ClientToolMiddleware() to the agent."
         )
     shown = tuple(expose_state), expose_errors, expose_reasoning, _hidden_tools(agent, hide_tools)
-    exposure = Exposure(*shown, _media_types(accept_media), allow_rewind)
+    exposure = Exposure(*shown, _media_types(accept_media), allow_rewind, expose_progress)
+    state_schema = _state_schema(agent, accept_state)
+    max_bytes = MAX_BYTES_WITH_MEDIA if accept_media else http.MAX_BODY_BYTES
     patience = seconds(shutdown_wait, "agui_router's shutdown_wait")
 
     router = APIRouter()
 
-    async def open_thread(request: Request, identity: str, name: str) -> Thread:
-        given = await call_with(context, request) if context else None
-        return Thread(agent, _stored_id(identity, name), ledger, given, Caller(identity))
+    async def caller_of(request: Request) -> Caller:
+        user = await http.identity_of(identify, request)
+        company = await http.identity_of(tenant, request) if tenant else None
+        return Caller(user, company, http.language_of(request))
+
+    async def open_thread(request: Request, caller: Caller, name: str) -> Thread:
+        given = await http.call_with(context, request) if context else None
+        return Thread(agent, _stored_id(caller, name), ledger, given, caller)
 
     @router.post(path)
     async def run_agent(request: Request) -> Response:
-        body = await read_body(request)
-        identity = await identity_of(identify, request)
-        run, client_tools = await run_in_threadpool(parse, body, agent)
-        thread = await open_thread(request, identity, run.thread_id)
+        caller = await caller_of(request)  # first, so that no stranger's body is held in memory
+        body = await http.read_body(request, max_bytes)
+        run, client_tools = await run_in_threadpool(parse, body, agent, state_schema)
+        thread = await open_thread(request, caller, run.thread_id)
         thread.client_tools = client_tools
         if accept_context and run.context:
             text = "\n".join(f"{entry.description}: {entry.value}" for entry in run.context)
             thread.page_context = shorten(text, MAX_CONTEXT_CHARACTERS)
-        return Run(thread, run, exposure, patience, await works_async(saver))
-
-    def with_staff(thread_id: str) -> dict[str, Any]:
-        store = ThreadStore(ledger, saver, thread_id)
-        store.read()
-        live = store.matching(lambda record: record.for_staff)
-        asked = sorted(((r.for_staff, r) for r in live if r.for_staff), key=lambda e: e[0].asked_at)
-        shown = [_shown(question, record) for question, record in asked]
-        (ended,) = store.database.read(sql.COUNT_ENDED, thread_id=thread_id)[0]
-        return {"reviews": shown, "version": ended + sum(bool(r.unknown) for r in live)}
+        return Run(thread, run, exposure, patience, await http.works_async(saver))
 
     @router.get(f"{path.rstrip('/')}/reviews")
     async def list_reviews(request: Request, response: Response, threadId: str) -> dict[str, Any]:
         """What the caller's thread has with staff. `version` changes with each outcome."""
         check_ids("threadId", threadId)
-        stored_id = _stored_id(await identity_of(identify, request), threadId)
+        caller = await caller_of(request)
+        store = ThreadStore(ledger, saver, _stored_id(caller, threadId), caller=caller)
         response.headers["Cache-Control"] = "no-store"
-        return await run_in_threadpool(with_staff, stored_id)
+        return await run_in_threadpool(_with_staff, store, exposure)
 
     @router.post(f"{path.rstrip('/')}/reviews/withdraw")
-    async def withdraw(request: Request, response: Response, threadId: str) -> dict[str, Any]:
-        """Withdraw the thread's open reviews, and cancel its open questions with them."""
-        await read_body(request)
+    async def withdraw(
+        request: Request, response: Response, threadId: str, reviewId: str | None = None
+    ) -> dict[str, Any]:
+        """Withdraw one review. With no `reviewId`, all of them, and the open questions too."""
+        await http.read_body(request)
         reviews = (await list_reviews(request, response, threadId))["reviews"]
         # A button that staff have overtaken must not cancel what the thread has gone on to.
-        if any(review["status"] == "open" for review in reviews):
-            thread = await open_thread(request, await identity_of(identify, request), threadId)
-            steps, in_loop = thread.cancel(), await works_async(saver)
+        if reviewId is not None or any(review["canWithdraw"] for review in reviews):
+            thread = await open_thread(request, await caller_of(request), threadId)
+            steps = thread.cancel() if reviewId is None else thread.withdraw(reviewId)
+            in_loop = await http.works_async(saver)
             try:
-                await (acall(thread, steps) if in_loop else run_in_threadpool(call, thread, steps))
-            except ThreadBusyError:
+                await (
+                    acall(thread, steps) if in_loop else http.on_its_own_thread(call, thread, steps)
+                )
+            except errors.ThreadBusyError:
                 raise HTTPException(409, "This thread is busy. Try again.") from None
+            except errors.StaleAnswerError:
+                raise HTTPException(410, _TOO_LATE) from None
         return await list_reviews(request, response, threadId)
 
     return router
 
 
-def _shown(question: Question, record: CallRecord) -> dict[str, Any]:
+def _with_staff(store: ThreadStore, exposure: Exposure) -> dict[str, Any]:
+    try:
+        store.read()
+    except errors.NotAllowedError:
+        raise HTTPException(403, NOT_YOURS) from None
+    live = store.matching(lambda record: record.for_staff)
+    asked = sorted(((r.for_staff, r) for r in live if r.for_staff), key=lambda e: e[0].asked_at)
+    awaited = [r.awaited.is_for_staff for r in store.records.values() if r.awaited]
+    held_by = ("staff" if all(awaited) else "user") if awaited else None
+    shown = [_shown(question, record, held_by, exposure) for question, record in asked]
+    (ended,) = store.database.read(sql.COUNT_ENDED, thread_id=store.thread_id)[0]
+    return {"reviews": shown, "version": ended + sum(bool(r.unknown) for r in live)}
+
+
+def _shown(
+    question: Question, record: CallRecord, held_by: str | None, exposure: Exposure
+) -> dict[str, Any]:
     """Nothing that staff have written or edited, and none of their names."""
     is_review = question.kind == "review"
     return {
         "id": question.id,
-        "name": record.name,
+        **exposure.masked({"name": record.name, "args": plain(record.proposed_args or {})}),
+        "edited": any(each.edit is not None for each in record.questions),
         "toolCallId": question.asked.get("tool_call_id"),
         "status": ("open" if is_review else "unknown") if question.is_open else "decided",
+        "verdict": None if question.is_open else question.status,
         "waitingFor": question.waiting_for if is_review else [],
+        "heldBy": None if question.is_open else held_by,
+        "canWithdraw": is_review and question.status in ("open", "approved") and not record.attempt,
         "expiresAt": question.expires_at,
     }
 
 
-def _stored_id(identity: str, name: str) -> str:
-    scope = identity.replace("%", "%25").replace("/", "%2F")
+def _stored_id(caller: Caller, name: str) -> str:
+    """No encoded name holds "%:" or "/", so no two callers share an id."""
+    names = (each for each in (caller.tenant, caller.user) if each)
+    scope = "%:".join(each.replace("%", "%25").replace("/", "%2F") for each in names)
     return checked_thread_id(f"{scope}/{name}")
+
+
+def _state_schema(agent: Graph, keys: Collection[str]) -> dict[str, Any]:
+    """A value of the wrong type could fail a reducer each time that the thread is read."""
+    read_names(keys, "accept_state", "a list of the agent's input keys")
+    checked_state(agent, dict.fromkeys(keys))
+    whole = agent.get_input_jsonschema() if keys else {}
+    return {
+        "properties": {k: whole["properties"][k] for k in keys},
+        "$defs": whole.get("$defs", {}),
+    }
 
 
 def _shows_context(graph: Graph) -> bool:

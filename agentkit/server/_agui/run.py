@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
 import ag_ui.core as ui
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
+from langgraph.config import get_stream_writer
 from langgraph.errors import GraphDrained
 
 from agentkit import _errors as errors
@@ -18,7 +19,7 @@ from agentkit._messages import has_acted
 from agentkit._model_calls import refusal_saying
 from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, blocking, users_loop
-from agentkit._text import describe, to_json
+from agentkit._text import describe, plain, to_json
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
 from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
@@ -28,12 +29,18 @@ from agentkit.server._agui.request import Additions, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript, summarized_messages
 from agentkit.server._exposure import Exposure, stored_messages
-from agentkit.server._http import is_shutting_down, uvicorn_server, wait_or_cancel
+from agentkit.server._http import (
+    is_shutting_down,
+    on_its_own_thread,
+    uvicorn_server,
+    wait_or_cancel,
+)
 
-_NO_BUFFERING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+_NO_BUFFERING = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
 _POLL_SECONDS = 0.25
 _MAX_WARNINGS = 10
+NOT_YOURS = "This thread belongs to someone else."
 
 
 class Run(StreamingResponse):
@@ -48,7 +55,9 @@ class Run(StreamingResponse):
         super().__init__(self._events(), media_type="text/event-stream", headers=_NO_BUFFERING)
         self._thread, self._request, self._exposure = thread, request, exposure
         self._ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
-        self._is_async, self._tools = is_async, _ToolWatch(thread.agent)
+        self._is_async, self._tools = is_async, _ToolWatch(thread.agent, exposure)
+        thread.agent = thread.agent.with_config(callbacks=[self._tools])
+        thread.as_progress = self._progress if exposure.progress else None
         self._loop, self._shutdown_wait = asyncio.get_running_loop(), shutdown_wait
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
 
@@ -83,11 +92,12 @@ class Run(StreamingResponse):
     async def _work(self) -> None:
         try:
             if self._is_async:
-                self._thread.agent = self._thread.agent.with_config(callbacks=[self._tools])
                 self._show(await acall(self._thread, self._steps(), self._show))
             else:
                 users_loop.set(self._loop)  # for a tool that is async only
-                await run_in_threadpool(list, map(self._show, stream(self._thread, self._steps())))
+                await on_its_own_thread(list, map(self._show, stream(self._thread, self._steps())))
+        except errors.NotAllowedError:  # from taking the thread, as the run reports its own
+            self._emit(ui.RunErrorEvent(code="not_allowed", message=NOT_YOURS))
         except Exception as error:
             self._emit(self._error_event(error))
         finally:
@@ -110,6 +120,8 @@ class Run(StreamingResponse):
             if isinstance(error, errors.LimitExceededError) and error.retry_in is None and can_end:
                 view = yield from thread.end(view, reply := refusal_saying(str(error)))
                 self._show(reply)
+            elif isinstance(error, errors.NotAllowedError) and view.with_staff:
+                failure = ui.RunErrorEvent(code="in_review", message=str(error))
             else:
                 failure = self._error_event(error, has_acted(view.top.messages))
             if is_refused_request(error) and can_end:
@@ -146,7 +158,7 @@ class Run(StreamingResponse):
             goal: Goal = "step" if added.messages else "end"
             view = yield from thread.answer(view, added.answers, goal)
         if added.messages:
-            given: dict[str, Any] = {"messages": added.messages}
+            given: dict[str, Any] = {**self._request.state, "messages": added.messages}
             if "client_tools" in thread.agent.channels:
                 given["client_tools"] = thread.client_tools
             view = yield from thread.clear_for_a_message(view)
@@ -169,8 +181,8 @@ class Run(StreamingResponse):
         if isinstance(error, errors.InvalidAnswerError | errors.StaleAnswerError):
             details = {"fields": fields} if (fields := getattr(error, "fields", None)) else None
             return ui.RunErrorEvent(code="invalid_answer", message=str(error), metadata=details)
-        if isinstance(error, RefusedError | errors.NotAllowedError):
-            return ui.RunErrorEvent(code=getattr(error, "code", "in_review"), message=str(error))
+        if isinstance(error, RefusedError):
+            return ui.RunErrorEvent(code=error.code, message=str(error))
         if not isinstance(error, GraphDrained):  # the client has gone
             logger.error("Run %r failed.", self._request.run_id, exc_info=error)
         code, text = "run_failed", "The run failed. It can be tried again."
@@ -188,6 +200,11 @@ class Run(StreamingResponse):
     def _transcript(self, view: ThreadView) -> Steps[Transcript]:
         stored = stored_messages(view, (yield from summarized_messages(view)))
         return Transcript(view, stored, self._request, self._exposure)
+
+    def _progress(self, written: Any) -> list[ui.BaseEvent]:
+        if self._tools.may_be_secret(written) or self._live.has_a_hidden_call:
+            return []
+        return [ui.CustomEvent(name="progress", value=plain(written))]
 
     def _show(self, item: BaseMessage | list[ui.BaseEvent]) -> None:
         self._emit(*(self._live.of(item) if isinstance(item, BaseMessage) else item))
@@ -212,7 +229,7 @@ def _encode(event: ui.BaseEvent) -> bytes:
 
 
 class _ToolWatch(BaseCallbackHandler):
-    """Knows whether cancelling a run would really stop its tools.
+    """Knows whether cancelling a run would really stop its tools, and whether a hidden one runs.
 
     A sync tool's thread outlives a cancelled run, and the next run would start it again.
     """
@@ -220,12 +237,21 @@ class _ToolWatch(BaseCallbackHandler):
     raise_error = True
     run_inline = True
 
-    def __init__(self, agent: Graph) -> None:
+    def __init__(self, agent: Graph, exposure: Exposure) -> None:
         # Of a sub-agent's tools, or ones that arrive at run time, nothing is known.
         tools = backend_tools(agent).items()
         self._cancellable = {name for name, tool in tools if getattr(tool, "coroutine", None)}
         self._on_threads: set[UUID] = set()
         self._cancelled = False
+        self._hidden_names = exposure.hidden_tools if exposure.progress else ()
+        self._hidden: set[UUID] = set()
+
+    def may_be_secret(self, written: Any) -> bool:
+        """LangGraph does not say which tool wrote to the stream."""
+        was_running = bool(self._hidden)
+        if isinstance(written, UUID):
+            self._hidden.discard(written)
+        return was_running
 
     def allow_cancel(self) -> bool:
         """True if no tool is on a thread. From then on, none will start."""
@@ -237,8 +263,13 @@ class _ToolWatch(BaseCallbackHandler):
             raise asyncio.CancelledError
         if serialized.get("name") not in self._cancellable:
             self._on_threads.add(run_id)
+        if serialized.get("name") in self._hidden_names:
+            self._hidden.add(run_id)
 
     def on_tool_end(self, *_: Any, run_id: UUID, **kwargs: Any) -> None:
         self._on_threads.discard(run_id)
+        if run_id in self._hidden:  # the stream is read late, so its end goes behind all it wrote
+            with suppress(RuntimeError):  # on a bare thread; the rest of the run shows no progress
+                get_stream_writer()(run_id)
 
     on_tool_error = on_tool_end

@@ -17,8 +17,8 @@ from agentkit._upstream import reports_a_call_limit
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
 from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id
+from agentkit.server._exposure import WITH_STAFF, is_a_rejection, reason_in
 
-_WITH_STAFF = "Waiting for review by staff. It has not run."
 # Clients send their messages and state back with every request, so both must stay small.
 _MAX_MESSAGES_BYTES = 1024 * 1024
 _MAX_STATE_BYTES = 512 * 1024
@@ -81,7 +81,7 @@ class Snapshot:
             elif isinstance(message, ToolMessage) and (call_id := answered.get(id(message))):
                 yield self._result(message_id, message, call_id, calls[call_id]["name"])
         # Without a result, a client would take the call for one that it has to answer.
-        stand_in: dict[str, Any] = {"content": _WITH_STAFF, "metadata": {"status": "in_review"}}
+        stand_in: dict[str, Any] = {"content": WITH_STAFF, "metadata": {"status": "in_review"}}
         for key in now.with_staff:
             yield ui.ToolMessage(id=stand_in_id(key), tool_call_id=key, **stand_in)
         yield from late
@@ -129,11 +129,11 @@ def _edited_args(result: ToolMessage) -> dict[str, Any] | None:
 def _metadata_of(result: ToolMessage) -> dict[str, Any] | None:
     """How a call ended, as data, so that a page need not show words meant for the model."""
     outcome = result.response_metadata.get(marks.OUTCOME, {})
-    is_users_no = outcome.get("status") == "rejected" and "review_id" not in outcome
+    is_users_no = is_a_rejection(result) and "review_id" not in outcome
     ending = {
-        "status": outcome.get("status"),
+        "status": "rejected" if is_users_no else outcome.get("status"),
         "edited": _edited_args(result) is not None,
-        "reason": is_users_no and result.text.partition(" with reason: ")[2],
+        "reason": is_users_no and reason_in(result),
     }
     return {key: value for key, value in ending.items() if value} or None
 

@@ -7,13 +7,17 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from typing import Any
 
-from fastapi.concurrency import run_in_threadpool
-
 from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
 from agentkit._steps import Steps, T, arun, run, users_loop
 from agentkit.hitl._running import start_task
-from agentkit.server._http import is_shutting_down, uvicorn_server, wait_or_cancel, works_async
+from agentkit.server._http import (
+    is_shutting_down,
+    on_its_own_thread,
+    uvicorn_server,
+    wait_or_cancel,
+    works_async,
+)
 
 _POLL_SECONDS = 0.1
 
@@ -39,7 +43,7 @@ class Worker:
         if await works_async(self._inbox._agent.checkpointer):
             return await arun(steps)
         users_loop.set(asyncio.get_running_loop())
-        return await run_in_threadpool(run, steps)
+        return await on_its_own_thread(run, steps)
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
