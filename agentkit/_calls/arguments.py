@@ -79,7 +79,11 @@ class Parameters:
         shown: Any = self.tool.tool_call_schema if self.tool and self._model else None
         with suppress(Exception):  # not every type has a schema
             if shown and issubclass(shown, BaseModel):
-                return dict(shown.model_json_schema(by_alias=False))  # as the values are shown
+                schema = dict(shown.model_json_schema(by_alias=False))  # as the values are shown
+                for name, part in schema["properties"].items():  # LangChain drops their titles
+                    if title := get_fields(self._model)[name].title:
+                        part["title"] = title
+                return schema
             return self._json_schema or dict(model_json_schema(shown))
         return {"type": "object"}
 

@@ -8,7 +8,7 @@ from langchain.agents.middleware import ToolCallRequest
 from langchain_core.language_models import BaseChatModel
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from agentkit import create_agent
 from agentkit import middlewares as pack
@@ -21,10 +21,13 @@ def _in_whole_fen(yuan: float) -> float:
     return yuan
 
 
-# The reviewer's page shows these titles, whatever its language.
-Order = Annotated[str, Field(min_length=1, title="订单 Order")]
-Amount = Annotated[float, Field(gt=0, title="金额 Amount (¥)"), AfterValidator(_in_whole_fen)]
-Reason = Annotated[str, Field(title="原因 Reason")]
+class Refund(BaseModel):
+    # The reviewer's page shows these titles. LangChain keeps none from a function's signature.
+    order: str = Field(min_length=1, title="订单 Order")
+    yuan: Annotated[float, AfterValidator(_in_whole_fen)] = Field(gt=0, title="金额 Amount (¥)")
+    reason: str = Field(title="原因 Reason")
+
+
 Address = Annotated[str, Field(pattern=r"^[^@\s]+@[^@\s]+$")]
 
 STAFF = {"li": ["staff"], "wang": ["manager"]}
@@ -50,8 +53,8 @@ def send_email(to: Address, subject: str, body: str) -> str:
     return f"已发送给 {to}：{subject}"
 
 
-@tool
-def refund(order: Order, yuan: Amount, reason: Reason) -> str:
+@tool(args_schema=Refund)
+def refund(order: str, yuan: float, reason: str) -> str:
     """Refund money on an order."""
     return f"订单 {order} 已退款 {yuan:.2f} 元"
 

@@ -198,6 +198,8 @@ def test_in_chinese_on_a_phone_with_an_input_method(visit):
     expect(box(page)).to_have_value("退款 80 元")
     expect(page.locator(".user")).to_have_count(0)
     page.keyboard.press("Enter")
+    expect(page.locator(".review dt")).to_have_text(["订单", "金额（元）"])
+    expect(act_as(page, "小李").locator(".card dt").last).to_contain_text("原因")
     button(page, "撤回…").click()
     button(page, "确认撤回").click()
     expect(page.locator(".call").last).to_contain_text("退款 · 已取消")

@@ -28,7 +28,6 @@ function close(id) {
   keepingFocus(() => card.close(words.keptDraft));
   for (const stale of card.querySelectorAll(".description, .fields")) stale.remove();
   card.querySelector("h2").textContent = card.ariaLabel = words.closed(toolTitle(interrupt.metadata.name));
-  card.querySelector("h2").after(card.querySelector(".notice"));
   card.append(button(words.dismiss, () => remove(card)));
 }
 

@@ -24,17 +24,12 @@ from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
 from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
 from agentkit.hitl._view import ThreadView
+from agentkit.server import _http as http
 from agentkit.server._agui.live_events import LiveEvents
 from agentkit.server._agui.request import Additions, RefusedError
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript, summarized_messages
 from agentkit.server._exposure import Exposure, stored_messages
-from agentkit.server._http import (
-    is_shutting_down,
-    on_its_own_thread,
-    uvicorn_server,
-    wait_or_cancel,
-)
 
 _NO_BUFFERING = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
@@ -85,9 +80,9 @@ class Run(StreamingResponse):
         # A reload must not turn a payment in progress into an unknown outcome.
         if self._thread.stop_after_step() and self._is_async and self._tools.allow_cancel():
             task.cancel()
-        while not task.done() and not is_shutting_down(uvicorn_server()):
+        while not task.done() and not http.is_shutting_down(http.uvicorn_server()):
             await asyncio.wait([task], timeout=_POLL_SECONDS)
-        await wait_or_cancel([task], self._shutdown_wait)
+        await http.wait_or_cancel([task], self._shutdown_wait)
 
     async def _work(self) -> None:
         try:
@@ -95,7 +90,8 @@ class Run(StreamingResponse):
                 self._show(await acall(self._thread, self._steps(), self._show))
             else:
                 users_loop.set(self._loop)  # for a tool that is async only
-                await on_its_own_thread(list, map(self._show, stream(self._thread, self._steps())))
+                items = stream(self._thread, self._steps())
+                await http.on_its_own_thread(list, map(self._show, items))
         except errors.NotAllowedError:  # from taking the thread, as the run reports its own
             self._emit(ui.RunErrorEvent(code="not_allowed", message=NOT_YOURS))
         except Exception as error:
