@@ -57,8 +57,8 @@ class _TrailDeltas(Deltas):
         """Summarizing does not shorten the trail, whose replay would then be most of a turn."""
         if bound_of(items):
             return _interval_if_bounded(items)
-        capped = min(super()._interval(items), 2 * _FEWEST_UPDATES_PER_SNAPSHOT)
-        return max(capped, len(items) // 10)
+        capped = min(super()._interval(items), _FEWEST_UPDATES_PER_SNAPSHOT)
+        return max(capped, len(items) // 30)
 
 
 def _interval_if_bounded(items: list[Any]) -> int:

@@ -7,9 +7,10 @@ result back from the `yield`, or has the exception raised there.
 import asyncio
 import inspect
 import os
+import threading
 import types
 from collections.abc import Awaitable, Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from functools import cache, partial
@@ -114,3 +115,28 @@ def users_function(function: Callable[..., Any], *args: Any) -> Wait:
         return await result if inspect.isawaitable(result) else result
 
     return Wait(wait, awaitable)
+
+
+def in_the_background(work: Callable[[], T], *, may_be_left: bool = False) -> Future[T]:
+    """On a thread of its own, so that work which hangs takes none from a pool."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def carry_out() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=[carry_out], daemon=may_be_left).start()
+    return future
+
+
+def apart(work: Callable[[], Any]) -> Wait:
+    """Long blocking work. Users' async functions inside it still run on the caller's loop."""
+
+    async def awaitable() -> Any:
+        (context := copy_context()).run(users_loop.set, asyncio.get_running_loop())
+        return await asyncio.wrap_future(in_the_background(partial(context.run, work)))
+
+    return Wait(work, awaitable)

@@ -38,7 +38,7 @@ from langgraph.constants import CONFIG_KEY_CHECKPOINTER, TASKS
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 from langgraph.runtime import ExecutionInfo
-from langgraph.types import Command, Interrupt, PregelTask
+from langgraph.types import Command, Interrupt, PregelTask, StateSnapshot
 from typing_extensions import TypedDict
 
 # How `create_agent` names and wires the nodes of its graph.
@@ -502,6 +502,20 @@ def updates_since_snapshot(saved: CheckpointTuple) -> dict[str, int]:
     """By key. A `DeltaChannel` has at least that many writes to replay."""
     counters = saved.metadata.get("counters_since_delta_snapshot") or {}
     return {key: updates for key, (updates, _) in counters.items()}
+
+
+def finished_state(graph: Graph, output: Any, written: Any) -> StateSnapshot | None:
+    """From what an agent's `invoke` returned, if its last checkpoint has scheduled nothing."""
+    if not (written and is_an_agent(graph) and isinstance(output, dict)) or INTERRUPT in output:
+        return None
+    config, metadata, checkpoint = written
+    has_more = any(
+        key.startswith("branch:to:") or (key == TASKS and value)
+        for key, value in checkpoint["channel_values"].items()
+    )
+    if has_more or config["configurable"]["checkpoint_ns"]:
+        return None
+    return StateSnapshot(output, (), config, metadata, checkpoint["ts"], None, (), ())
 
 
 def sends_in(saved: CheckpointTuple | None) -> list[Any]:

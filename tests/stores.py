@@ -19,13 +19,13 @@ from tests.support import Chat, Plain, missing
 
 
 @contextmanager
-def new_postgres_database():
+def new_postgres_database(options=""):
     server = os.environ.get("AGENTKIT_TEST_POSTGRES")
     if not server:
         missing("needs PostgreSQL: set AGENTKIT_TEST_POSTGRES to its URL")
     name = f"agentkit_{uuid4().hex}"
     with psycopg.connect(server, autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
+        admin.execute(f"CREATE DATABASE {name} {options}")
         try:
             yield sqlalchemy.make_url(server).set(database=name).render_as_string(False)
         finally:

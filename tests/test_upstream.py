@@ -841,6 +841,15 @@ def test_an_agent_takes_its_input_keys_and_no_private_one():
     assert up.input_keys(approving()) == {"messages"}
 
 
+@pytest.mark.parametrize("stop", [None, ["tools"], ["model"]])
+def test_the_last_checkpoint_shows_whether_a_run_has_finished(stop):
+    graph = agent()
+    output = graph.invoke(HELLO, THREAD, interrupt_before=stop)
+    saved, read = graph.checkpointer.get_tuple(THREAD), graph.get_state(THREAD)
+    state = up.finished_state(graph, output, (saved.config, saved.metadata, saved.checkpoint))
+    assert state == (None if stop else read._replace(parent_config=None))
+
+
 class TestSeeingInnerModels:
     def test_a_task_knows_its_node_and_what_it_hands_down(self):
         seen, handler = [], BaseCallbackHandler()

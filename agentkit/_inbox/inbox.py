@@ -12,19 +12,13 @@ from agentkit import _errors as errors
 from agentkit._calls.answers import read_answer
 from agentkit._calls.arguments import InvalidArguments
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
-from agentkit._inbox.reviews import (
-    Listed,
-    Page,
-    Reviews,
-    can_approve,
-    check_right,
-    fill_a_seat,
-    send_notifications,
-)
+from agentkit._inbox.notifications import send_notifications
+from agentkit._inbox.reviews import Listed, Page, Reviews, can_approve, check_right, fill_a_seat
+from agentkit._inbox.side_by_side import side_by_side
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import MAX_PAGE, accepts, is_count, require
-from agentkit._steps import Steps, arun, blocking, either, run, users_function
+from agentkit._steps import Steps, apart, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
 from agentkit.hitl._conversation import checked_name, ledger_of
@@ -34,6 +28,7 @@ from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, Unkno
 from agentkit.hitl._view import DeployedRule, ThreadView
 
 MAX_NAME = 200
+SECONDS_FOR_EACH_THREAD = 30.0
 # After the first try, which is at once.
 _SECONDS_BEFORE_EACH_RETRY = (10, 60, 300, 1_800, 7_200)
 
@@ -129,7 +124,8 @@ class Inbox:
     def sweep(self) -> None:
         """Close what has expired, deliver what is owed, recover dead runs, and notify.
 
-        Many workers may do so at once. A thread that fails is logged, and tried again later.
+        Many workers may do so at once. Each works on 8 threads at a time, and waits 30 seconds for
+        one. A thread that fails is logged, and tried again later.
         """
         run(self._sweep())
 
@@ -315,28 +311,27 @@ class Inbox:
         yield blocking(self._reviews.change, listed, vote)
         yield from self._act_on(listed.record)
 
-    def _sweep(self, is_stopping: Callable[[], bool] = lambda: False) -> Steps[None]:
-        yield blocking(self._expire)
-        if due := (yield blocking(self._reviews.read, sql.DUE_THREADS)):
-            yield from self._check_saver()
-        for (thread_id,) in due:
-            if is_stopping():  # a tool started now might be cut off
-                return
+    def _sweep(
+        self, is_stopping: Callable[[], bool] = bool, seconds: float | None = None
+    ) -> Steps[None]:
+        def serve(thread: Thread) -> Steps[None]:
             try:
-                thread = self._thread(thread_id)
-                yield either(call, acall, thread, self._sweep_thread(thread))
+                if not is_stopping():  # a tool started now might be cut off
+                    yield either(call, acall, thread, self._sweep_thread(thread))
             except errors.ThreadBusyError:
                 pass  # a plain run is at work on it
             except Exception:
-                logger.exception("The sweep failed on thread %r.", thread_id)
-        if self._notify:
-            # One sender at a time, under a lock that dies with it.
-            lock = self._reviews.store("").lock_named("notifications", self._agent.get_name())
-            try:
-                if (yield blocking(lock.try_lock)):
-                    yield from send_notifications(self._reviews, self._notify, self._remind_every)
-            finally:
-                yield blocking(lock.release)
+                logger.exception("The sweep failed on thread %r.", thread.id)
+
+        yield blocking(self._expire)
+        if due := (yield blocking(self._reviews.read, sql.DUE_THREADS)):
+            yield from self._check_saver()
+        jobs = {f"Thread {id!r}": either(run, arun, serve(self._thread(id))) for (id,) in due}
+        yield side_by_side(jobs, seconds or SECONDS_FOR_EACH_THREAD)
+        if self._notify and not is_stopping():
+            yield apart(
+                partial(send_notifications, self._reviews, self._notify, self._remind_every)
+            )
         given = {"agent": self._agent.get_name(), "is_silent": not self._notify}
         yield blocking(lambda: self._reviews.store("").database.write(sql.DROP_DELETED, given))
 

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Set
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -14,12 +13,11 @@ from agentkit._calls.arguments import InvalidArguments
 from agentkit._calls.call import masked_by
 from agentkit._errors import HookMistakeError, NotAllowedError, StaleAnswerError, logger
 from agentkit._ledger import Ledger, sql
-from agentkit._ledger.record import CallRecord, Question, empty_seats, now, person, timestamp
+from agentkit._ledger.record import CallRecord, Question, empty_seats, person, timestamp
 from agentkit._ledger.store import ThreadStore, database_of, load_record
-from agentkit._steps import Steps, blocking, users_function
 from agentkit._upstream import Graph, without_the_call
 from agentkit.hitl._endings import layers_of
-from agentkit.hitl._types import InboxEvent, Review, UnknownCall
+from agentkit.hitl._types import Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, approval_of
 from agentkit.middlewares.audit import Mask
 
@@ -235,39 +233,3 @@ def _has_loosened(review: Question, today: DeployedRule) -> bool:
 
 def _has_approved(review: Question, by: str) -> bool:
     return any(person(by) == person(vote["by"]) for vote in review.approvals)
-
-
-# What reviews announce is sent at least once, as each event is struck off after it is sent.
-
-
-def send_notifications(reviews: Reviews, notify: Any, remind_every: timedelta | None) -> Steps[Any]:
-    def is_due(question: Question) -> bool:
-        return question.notify_at is not None and question.notify_at <= timestamp()
-
-    def remind(question: Question) -> None:
-        is_quiet = question.is_open and not (question.events or question.is_overdue)
-        if is_due(question) and remind_every and is_quiet:
-            question.announce("reminder")
-
-    def strike_off(sent: list[dict[str, str]], question: Question) -> None:
-        question.events = [event for event in question.events if event not in sent]
-        reminder = timestamp(now() + remind_every) if remind_every and question.is_open else None
-        question.notify_at = timestamp() if question.events else reminder  # to the queue's end
-
-    def send(listed: Listed) -> Steps[None]:
-        listed, sent = (yield blocking(reviews.change, listed, remind)), []
-        call = listed.for_an_event(reviews.masked)
-        for event in listed.question.events:
-            try:
-                yield users_function(notify, InboxEvent(**event, call=call))
-            except Exception as error:  # whose text may hold a webhook's token
-                kind = type(error).__name__
-                logger.warning("notify raised %s; the next sweep tries again.", kind)
-                break
-            sent.append(event)
-        yield blocking(reviews.change, listed, partial(strike_off, sent))
-
-    for record in (yield blocking(reviews.records, sql.TO_NOTIFY)):
-        with suppress(StaleAnswerError):  # its thread has just been deleted
-            for question in filter(is_due, record.questions):
-                yield from send(Listed(record, question))

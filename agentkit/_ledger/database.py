@@ -41,6 +41,8 @@ class Database:
 
     begin = "BEGIN IMMEDIATE"
     is_gone = "is_gone"
+    needs_a_transaction = False
+    """Whether even a lone statement must have `begin` before it."""
     is_stand_in = False
     """Whether it is only in memory, beside checkpoints that outlive the process."""
 
@@ -132,7 +134,8 @@ class Database:
             yield connection
         else:
             self.set_up()
-            with self._reporting(), self.engine.connect() as connection:
+            connect = self._atomic if self.needs_a_transaction else self.engine.connect
+            with self._reporting(), connect() as connection:
                 yield connection
 
     @contextmanager

@@ -40,12 +40,18 @@ class Postgres(Database):
     is_gone = "pg_try_advisory_xact_lock_shared"  # a lock that can be shared has no holder
 
     def __init__(self, given: dict[str, Any]) -> None:
-        options: dict[str, Any] = _CLIENT | given
+        options: dict[str, Any] = (
+            _CLIENT | given | {"client_encoding": "utf8"}
+        )  # or SQL_ASCII gives bytes
         sockets: WeakSet[_Connection] = WeakSet()
 
         def connect() -> _Connection:
             # Not every pooler keeps prepared statements.
             sockets.add(connection := _Connection.connect(prepare_threshold=None, **options))
+            # A stricter level fails statements for others' rows. No pooler keeps a session's own.
+            level = connection.execute("SHOW transaction_isolation").fetchall()
+            connection.rollback()
+            self.needs_a_transaction = level != [("read committed",)]
             return connection
 
         label = f"postgresql://{options.get('host', '')}/{options.get('dbname', '')}"

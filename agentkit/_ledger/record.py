@@ -98,6 +98,7 @@ class Question:
     events: list[dict[str, str]] = field(default_factory=list)
     """The notifications still to be sent."""
     notify_at: str | None = None
+    notify_failures: int = 0
 
     @classmethod
     def shown_by(cls, interrupt: Interrupt) -> Self:

@@ -48,6 +48,8 @@ class LockedSaver(BaseCheckpointSaver[Any]):
 
         self.schemas: dict[str, Any] = {}
         """Those of the questions that have been written through it, by id."""
+        self.written: Any = None
+        """The last checkpoint that was put: its config, its metadata, and itself."""
         self.spare: dict[str, Any] = {}
         """For the run that directly follows a view. Each serves once, as a run changes it."""
         for name in ("list", "alist", "get_transcript", "aget_transcript", "get_next_version"):
@@ -73,11 +75,16 @@ class LockedSaver(BaseCheckpointSaver[Any]):
 
     def put(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
         self._store.confirm_lock()
-        return self.wrapped.put(config, checkpoint, self._stamped(metadata), new_versions)
+        stored = self.wrapped.put(
+            config, checkpoint, metadata := self._stamped(metadata), new_versions
+        )
+        return self._wrote(stored, metadata, checkpoint)
 
     async def aput(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
         await arun(self._store.confirming_lock())
-        return await self.wrapped.aput(config, checkpoint, self._stamped(metadata), new_versions)
+        metadata = self._stamped(metadata)
+        stored = await self.wrapped.aput(config, checkpoint, metadata, new_versions)
+        return self._wrote(stored, metadata, checkpoint)
 
     def put_writes(self, config: Any, writes: Any, task_id: str, task_path: str = "") -> None:
         self._store.confirm_lock()
@@ -88,6 +95,10 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         await arun(self._store.confirming_lock())
         self.schemas |= upstream.schemas_in(writes)
         await self.wrapped.aput_writes(config, writes, task_id, task_path)
+
+    def _wrote(self, config: Any, metadata: Any, checkpoint: Any) -> Any:
+        self.written = config, metadata, checkpoint
+        return config
 
     def _stamped(self, metadata: Any) -> Any:
         return {**metadata, LOCKS_KEY: self._store.row.locks}
@@ -285,14 +296,14 @@ def stream(thread: Any, steps: Steps[T]) -> Generator[BaseMessage | T, None, Non
 
 
 async def acall(thread: Any, steps: Steps[T], emit: Callable[[Any], object] | None = None) -> T:
-    async def run_graph(step: RunGraph) -> None:
+    async def run_graph(step: RunGraph) -> Any:
         if emit is None:
-            await step.start("ainvoke")
-            return
+            return await step.start("ainvoke")
         async with aclosing(step.parts("astream")) as parts:
             async for part in parts:
                 for item in step.shown(*part):
                     emit(item)
+        return None
 
     async def work() -> T:
         try:

@@ -384,7 +384,7 @@ class Thread:
     ) -> Steps[ThreadView]:
         """`deliver` holds the ids of the questions whose answers are new."""
         yield from self.mark()
-        closing = goal == "close"
+        closing, output = goal == "close", None
         self._delivered |= view.delivery_ids
         run = self._run = Run(
             store=self.store,
@@ -409,7 +409,8 @@ class Thread:
         }
         try:
             given = Command(resume=answers) if answers else graph_input
-            yield RunGraph(self.agent, run, view, given, options, self.as_progress)
+            self._saver.written = None
+            output = yield RunGraph(self.agent, run, view, given, options, self.as_progress)
         except Abort as abort:
             raise abort.args[0] from None
         except GraphDrained:
@@ -441,6 +442,10 @@ class Thread:
         # An earlier answer's trouble is no fault of those just given, which have taken effect.
         if reasons := [why for key, why in run.obstacles.items() if not deliver or key in deliver]:
             raise could_not_run(reasons[0])
+        if finished := upstream.finished_state(self.agent, output, self._saver.written):
+            return ThreadView(
+                GraphState(self.agent, finished), self.store, {}
+            )  # which spares a read
         view = yield from self.view()
         for pause in view.unanswered:  # some serializers drop a question's schema
             schema = self._saver.schemas.get(str(pause.question.interrupt_id))

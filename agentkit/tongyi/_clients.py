@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import threading
 import weakref
 from collections.abc import AsyncIterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from dashscope import AsyncClient, Client
 
+MAX_CONNECTIONS = 1_000
 # The URL and the workspace id.
 Endpoint = tuple[str, str | None]
 
@@ -58,6 +60,8 @@ async def _open_until_loop_ends(endpoint: Endpoint) -> AsyncIterator[AsyncClient
 
 def _make(kind: type[Client | AsyncClient], endpoint: Endpoint) -> Any:
     base_url, workspace = endpoint
+    # With the SDK's 100, further calls time out in its queue. No argument sets this.
+    os.environ.setdefault("DASHSCOPE_HTTP_MAX_CONNECTIONS", str(MAX_CONNECTIONS))
     # Anything left as None would be taken from the SDK's global settings.
     client: Any = kind(base_url=base_url, workspace=workspace or "", api_key="", protocol="native")
     # A frame that the SDK rejects ends the whole stream, so each is mended first.

@@ -21,7 +21,7 @@ def url(request, tmp_path):
 
 
 def assert_upgraded(url):
-    assert query(url, "SELECT version, upgraded_from FROM agentkit_schema") == [(3, 1)]
+    assert query(url, "SELECT version, upgraded_from FROM agentkit_schema") == [(4, 1)]
     assert query(url, "SELECT thread_id, old_format FROM agentkit_threads") == [(THREAD, 1)]
     assert sorted(query(url, "SELECT status FROM agentkit_ledger")) == [("accepted",), ("started",)]
 

@@ -20,6 +20,8 @@ from agentkit.server._http import (
 )
 
 _POLL_SECONDS = 0.1
+_SECONDS_ALONE = 2
+_SECONDS_TO_FOLLOW = 3_600  # a shutdown waits only for the threads that a sweep still follows
 
 
 class Worker:
@@ -80,13 +82,15 @@ class Worker:
         # Uvicorn waits for these before it ends the lifespan that holds the checkpointer open.
         awaited: set[Any] = getattr(getattr(server, "server_state", None), "tasks", set())
         sweep: asyncio.Task[None] | None = None
-        idle_since = time.monotonic()
+        began = idle_since = time.monotonic()
         while not is_stopping():
-            if (sweep and not sweep.done()) or not getattr(server, "started", True):
+            # One that takes longer is waiting for a slow thread, and the next goes past that.
+            is_at_work = sweep and not sweep.done() and time.monotonic() < began + _SECONDS_ALONE
+            if is_at_work or not getattr(server, "started", True):
                 idle_since = time.monotonic()
             elif self._every and time.monotonic() - idle_since >= self._every:
                 sweep = start_task(self._sweep(is_stopping), awaited)
-                idle_since = time.monotonic()
+                began = idle_since = time.monotonic()
             await asyncio.sleep(min(_POLL_SECONDS, self._every or _POLL_SECONDS))
         if self._life is life and not await wait_or_cancel(self._running, self._shutdown_wait):
             logger.warning(
@@ -96,6 +100,6 @@ class Worker:
 
     async def _sweep(self, is_stopping: Callable[[], bool]) -> None:
         try:
-            await self.do(self._inbox._sweep(is_stopping))
+            await self.do(self._inbox._sweep(is_stopping, _SECONDS_TO_FOLLOW))
         except Exception:
             logger.exception("The inbox's sweep failed. The next is in %g s.", self._every)

@@ -1,0 +1,144 @@
+"""One thing that hangs, fails or cannot be read does not stop the rest."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import psycopg
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from langgraph.checkpoint.memory import InMemorySaver
+
+from agentkit import Conversation, Inbox, Ledger
+from agentkit.middlewares import ApprovalMiddleware
+from agentkit.server import inbox_router
+from tests.agents.teams import paying, replying
+from tests.inbox.shop import DAY, raising
+from tests.server.support import eventually
+from tests.stores import new_postgres_database
+from tests.support import build, payments
+
+
+@pytest.fixture
+def hang():
+    """Its first caller waits until the test is over."""
+    first, over = threading.Semaphore(), threading.Event()
+
+    def wait(*_):
+        if first.acquire(blocking=False):
+            wait.began.set()
+            over.wait(60)
+
+    wait.began, wait.end = threading.Event(), over.set
+    yield wait
+    over.set()
+
+
+def asked_on(shop, *names):
+    chats = [shop.chat_on(shop.thread_id + name) for name in names]
+    for chat in chats:
+        chat.send("退 80")
+    return chats
+
+
+def told(chats):
+    return sum("expired" in chat.read().text for chat in chats)
+
+
+def test_a_sweep_goes_on_past_a_thread_that_hangs(shop, clock, hang, caplog, monkeypatch):
+    monkeypatch.setattr("agentkit._inbox.inbox.SECONDS_FOR_EACH_THREAD", 2)
+    chats = asked_on(shop.deploy(expires_after=DAY), *"abc")
+    clock.advance(2 * DAY)
+    shop.in_model = hang
+    shop.inbox.sweep()
+    eventually(lambda: told(chats) == 2)
+    assert f"Thread '{shop.thread_id}" in caplog.text
+    hang.end()
+    eventually(lambda: told(chats) == 3)
+
+
+@pytest.mark.parametrize("setting", [("sqlite", "invoke")])
+def test_so_do_the_sweeps_of_an_app(shop, clock, hang):
+    asked_on(shop.deploy(expires_after=DAY), "a")
+    clock.advance(2 * DAY)
+    shop.in_model, app = hang, FastAPI()
+    app.include_router(inbox_router(shop.inbox.inbox, identify=lambda _: "li", sweep_every=0.05))
+    with TestClient(app):
+        assert hang.began.wait(30)
+        later = asked_on(shop, "b")
+        clock.advance(2 * DAY)
+        eventually(lambda: told(later))
+        assert told([shop.chat_on(shop.thread_id + "a")]) == 0
+        hang.end()
+
+
+@pytest.mark.parametrize("setting", [("sqlite", "invoke")])
+def test_other_workers_send_while_ones_notify_hangs(shop, hang):
+    asked_on(shop.deploy(), *"abc")
+    stuck = Inbox(shop.agent, ledger=shop.db.ledger, roles={}.get, notify=hang)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(stuck.sweep)
+        assert hang.began.wait(30)
+        shop.inbox.sweep()
+        assert len(shop.events) == 2
+        hang.end()
+
+
+def test_an_event_whose_notify_hangs_is_sent_again(shop, hang, monkeypatch):
+    monkeypatch.setattr("agentkit._inbox.notifications.SECONDS_FOR_EACH", 0.05)
+    shop.deploy().ask(80)
+    shop.notify = hang
+    shop.inbox.sweep()
+    monkeypatch.undo()
+    shop.notify = shop.events.append
+    shop.inbox.sweep()
+    assert [event.kind for event in shop.events] == ["opened"]
+
+
+def test_notifications_back_off_while_the_webhook_is_down(shop, clock):
+    asked_on(shop.deploy(), *"abcde")
+    tries, down = [], raising(ConnectionError(), times=1_000)
+    shop.notify = lambda event: tries.append(event.id) or down()
+    shop.inbox.sweep()
+    assert len(tries) == 3
+    for _ in range(6):
+        shop.inbox.sweep()
+    assert (len(tries), len(set(tries))) == (10, 5)
+    shop.notify = shop.events.append
+    clock.advance(timedelta(seconds=11))
+    shop.inbox.sweep()
+    assert {event.id for event in shop.events} == set(tries)
+
+
+def test_a_review_that_cannot_be_read_is_logged_and_the_rest_are_listed(shop, caplog):
+    asked_on(shop.deploy(), *"ab")
+    spoil = "UPDATE agentkit_calls SET encoding = 'retired' WHERE thread_id = :id"
+    shop.db.ledger._database.write(spoil, {"id": shop.thread_id + "a"})
+    shop.inbox.sweep()
+    listed = [each.thread_id for each in (*shop.inbox.pending(), *(e.call for e in shop.events))]
+    assert (listed, f"{shop.thread_id}a" in caplog.text) == ([shop.thread_id + "b"] * 2, True)
+
+
+@pytest.mark.parametrize("oddity", ["SERIALIZABLE", "SQL_ASCII"])
+def test_the_ledger_works_whatever_the_databases_defaults(oddity):
+    made = "ENCODING 'SQL_ASCII' TEMPLATE template0" if oddity == "SQL_ASCII" else ""
+    with new_postgres_database(made) as url:
+        with psycopg.connect(url, autocommit=True) as admin:
+            level = "serializable" if oddity == "SERIALIZABLE" else "read committed"
+            admin.execute(
+                f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_isolation = '{level}'"
+            )
+        (pay, paid), ledger = payments(), Ledger(url)
+        agent = build(
+            replying(paying), ApprovalMiddleware("pay"), tools=[pay], checkpointer=InMemorySaver()
+        )
+
+        def converse(n):
+            chat = Conversation(agent, f"对话{n}", ledger=ledger, user="张三")
+            return chat.resume(chat.send(f"付 {n}").pending[0].approve()).text
+
+        with ThreadPoolExecutor(12) as pool:
+            assert list(pool.map(converse, range(36))) == [f"已付{n}" for n in range(36)]
+        ledger.close()
+    assert sorted(paid) == list(range(36))
