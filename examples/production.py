@@ -1,19 +1,20 @@
-"""A refund assistant for many workers on PostgreSQL. It runs offline, on a scripted model.
+"""A refund assistant for two companies, on PostgreSQL. It runs offline, on a scripted model.
 
 Install the `server` and `postgres` extras. Then, in this folder:
 
     export DATABASE_URL=postgresql://user:password@host/database
     python production.py  # once for each deploy: makes or upgrades the checkpointer's tables
     uvicorn production:app --workers 4 --timeout-graceful-shutdown 30
+
+Users chat at /agent, and each company's staff decide at /inbox.
 """
 
-import asyncio
-import logging
 import os
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from datetime import timedelta
 
 from fastapi import FastAPI
+from langchain.tools import ToolRuntime
 from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg.rows import dict_row
@@ -21,44 +22,29 @@ from psycopg_pool import AsyncConnectionPool
 
 from agentkit import Inbox, create_agent
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
-from agentkit.server import agui_router
+from agentkit.server import agui_router, inbox_router
 from agentkit.testing import ScriptedModel, tool_call
 
 URL = os.environ["DATABASE_URL"]
-ROLES = {"li": ["staff"]}
+ROLES = {("acme", "li"): ["staff"], ("globex", "li"): ["staff"]}
 
 
-def refund(yuan: int) -> str:
+def refund(yuan: int, runtime: ToolRuntime[str]) -> str:
     """Refund the customer."""
-    return f"已退款 {yuan} 元。"
+    return f"{runtime.context} 已退款 {yuan} 元。"
 
 
 def reply(prompt):
     return prompt[-1].text if prompt[-1].type == "tool" else tool_call("refund", yuan=80)
 
 
+# Trust these headers only behind a proxy that sets them.
 def identify(request):
-    return request.headers.get("x-user")  # trust this only behind a proxy that sets it
+    return request.headers.get("x-user")
 
 
-@asynccontextmanager
-async def sweeping(inbox):
-    """Finishes the runs that a crash or an outage cut short, and closes what has expired."""
-    stopping = asyncio.Event()
-
-    async def sweep():
-        while not stopping.is_set():
-            try:
-                await inbox.asweep()
-            except Exception as error:  # the database may be away
-                logging.getLogger(__name__).warning("A sweep failed: %s", error)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stopping.wait(), 5)
-
-    task = asyncio.create_task(sweep())
-    yield
-    stopping.set()
-    await asyncio.wait([task], timeout=25)  # it may be running an approved tool
+def company(request):
+    return request.headers.get("x-company")
 
 
 @asynccontextmanager
@@ -70,16 +56,26 @@ async def lifespan(app):
         check=AsyncConnectionPool.check_connection,  # replaces what a restart has broken
         open=False,
     )
-    approval = ApprovalMiddleware({"refund": {"expires_after": timedelta(days=1)}})
+    rule = {"reviewers": ["staff"], "expires_after": timedelta(days=1)}
     agent = create_agent(
         ScriptedModel([reply], repeat=True),  # for a real one, chat_tongyi() from agentkit.tongyi
         [refund],
-        middleware=[AuditMiddleware(), approval, ClientToolMiddleware()],
+        middleware=[
+            AuditMiddleware(),
+            ApprovalMiddleware({"refund": rule}),
+            ClientToolMiddleware(),
+        ],
         checkpointer=AsyncPostgresSaver(pool),
         name="refunds",
     )
-    app.include_router(agui_router(agent, identify=identify))
-    async with pool, sweeping(Inbox(agent, roles=ROLES.get)):
+    inbox = Inbox(
+        agent,
+        roles=lambda name, tenant: ROLES.get((tenant, name)),
+        context=lambda user, tenant: tenant,
+    )
+    async with pool:
+        app.include_router(agui_router(agent, identify=identify, tenant=company, context=company))
+        app.include_router(inbox_router(inbox, identify=identify, tenant=company, sweep_every=5))
         yield
 
 

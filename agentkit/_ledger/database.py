@@ -174,7 +174,7 @@ def _compiled(statement: str, is_gone: str) -> sqlalchemy.TextClause:
 class Sqlite(Database):
     """For one machine. A worker lives while the operating system keeps its file locked."""
 
-    def __init__(self, path: Path, **pool: Any) -> None:
+    def __init__(self, path: Path) -> None:
         self._folder = folder = path.with_name(f"{path.name}.locks")
 
         def is_gone(worker: int | None) -> bool:
@@ -188,7 +188,7 @@ class Sqlite(Database):
             connection.create_function("is_gone", 1, is_gone)
             return connection
 
-        super().__init__("sqlite", f"sqlite:///{path}", connect, **pool)
+        super().__init__("sqlite", f"sqlite:///{path}", connect)
 
     def alive_as(self, worker: int) -> AbstractContextManager[object]:
         return _locked(self._folder / str(worker))
@@ -200,6 +200,26 @@ class Sqlite(Database):
             with self.engine.connect() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode=WAL")
             yield
+
+
+class SqliteBeside(Sqlite):
+    """Nobody closes it, and Windows cannot delete an open file. So it stays open only for a run."""
+
+    def leave(self, worker: Worker) -> None:
+        super().leave(worker)
+        self._close_if_idle()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            with super()._reporting():
+                yield
+        finally:
+            self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        if not (self._worker and self._worker.locks):
+            self.engine.pool.dispose()
 
 
 @contextmanager

@@ -15,7 +15,7 @@ import sqlalchemy
 from sqlalchemy.exc import ArgumentError
 
 from agentkit._errors import AgentConfigError, missing_extra
-from agentkit._ledger.database import Database, Memory, Sqlite
+from agentkit._ledger.database import Database, Memory, Sqlite, SqliteBeside
 from agentkit._upstream import NO_THREAD, storage_of
 
 _BAD_URL = "The ledger's URL must look like sqlite:///ledger.db or postgresql://user:password@host/database."
@@ -58,8 +58,7 @@ def database_beside(saver: Any) -> Database:
         # This opens its connection, and raises if an async one is used from its own loop.
         saver.get_tuple(NO_THREAD)
         _, file = _ask(saver, _SQLITE_FILE)
-        # Nobody closes this ledger, and Windows cannot delete a file that is open.
-        return Sqlite(Path(file).resolve(), poolclass=sqlalchemy.NullPool) if file else Memory()
+        return SqliteBeside(Path(file).resolve()) if file else Memory()
     options = _options_of(saver)
     with _guard:
         name = repr(sorted(options.items()))

@@ -126,9 +126,8 @@ def test_the_ledger_works_whatever_the_databases_defaults(oddity):
     with new_postgres_database(made) as url:
         with psycopg.connect(url, autocommit=True) as admin:
             level = "serializable" if oddity == "SERIALIZABLE" else "read committed"
-            admin.execute(
-                f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_isolation = '{level}'"
-            )
+            name = url.rpartition("/")[2]
+            admin.execute(f"ALTER DATABASE {name} SET default_transaction_isolation = '{level}'")
         (pay, paid), ledger = payments(), Ledger(url)
         agent = build(
             replying(paying), ApprovalMiddleware("pay"), tools=[pay], checkpointer=InMemorySaver()

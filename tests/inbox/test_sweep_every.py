@@ -52,7 +52,8 @@ def test_it_survives_a_ledger_that_fails(shop, caplog, monkeypatch):
         eventually(lambda: shop.events)
 
 
-def test_at_shutdown_a_sweep_ends_its_thread_and_starts_no_other(shop):
+def test_at_shutdown_a_sweep_ends_its_thread_and_starts_no_other(shop, monkeypatch):
+    monkeypatch.setattr("agentkit._inbox.side_by_side._AT_ONCE", 1)
     shop.deploy()
     for name in (shop.thread_id, "second"):
         shop.thread_id = name
@@ -68,7 +69,7 @@ def test_at_shutdown_a_sweep_ends_its_thread_and_starts_no_other(shop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tool_seconds", "outcome"), [("1.5", "ok"), ("600", "None")])
+@pytest.mark.parametrize(("tool_seconds", "outcome"), [("1.5", "ok"), ("600", "unknown")])
 def test_sigterm_gives_a_sweep_the_stated_time(tmp_path, tool_seconds, outcome):
     with Server("tests.inbox.swept_app", FOLDER=str(tmp_path), TOOL_SECONDS=tool_seconds):
         eventually((tmp_path / "started").exists)

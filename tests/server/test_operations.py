@@ -24,7 +24,7 @@ def approval(client, thread_id):
     return body(resume=[answer], threadId=thread_id, tools=[])
 
 
-def test_the_production_example_goes_on_after_postgres_restarts():
+def test_the_production_example_serves_two_companies_after_postgres_restarts():
     workers = {}
 
     def connect():
@@ -42,10 +42,19 @@ def test_the_production_example_goes_on_after_postgres_restarts():
         server = stack.enter_context(Server(*command, **variables))
         eventually(connect)
         clients = list(workers.values())
-        answers = [approval(client, uuid4().hex) for client in clients]
+        companies = dict(zip(("acme", "globex"), clients, strict=True))
+        for company, client in companies.items():
+            client.headers["x-company"] = company
+            post(client, body(user("退款"), tools=[]), who="zhang")
         restart()
-        for client, answer in zip(reversed(clients), answers, strict=True):
-            assert post(client, answer).text == "已退款 80 元。"
+        # The other worker now serves each company. Both have a zhang, a li and a thread "t".
+        for company, client in zip(companies, reversed(clients), strict=True):
+            client.headers.update({"x-company": company, "x-user": "li"})
+            (review,) = client.get("/inbox/pending").json()
+            decision = {"id": review["id"], "type": "approve"}
+            client.post(f"/inbox/reviews/{review['id']}/decide", json=decision).raise_for_status()
+            last = post(client, body(tools=[]), who="zhang").messages[-1]
+            assert last["content"] == f"{company} 已退款 80 元。"
             client.close()
 
 
