@@ -167,11 +167,8 @@ def _outcome_in(message: ui.ToolMessage) -> dict[str, str]:
     text, error = text_in(message), message.error
     if error is None:
         return {"result": text}
-    return (
-        {"error": error, "result": text}
-        if error and text not in ("", error)
-        else {"error": error or text}
-    )
+    is_partial = error and text.removeprefix("Error: ") not in ("", error)
+    return {"error": error, "result": text} if is_partial else {"error": error or text}
 
 
 def _is_a_new_run(run: ui.RunAgentInput, view: ThreadView) -> bool:
