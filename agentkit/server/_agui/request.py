@@ -167,7 +167,7 @@ def _outcome_in(message: ui.ToolMessage) -> dict[str, str]:
     text, error = text_in(message), message.error
     if error is None:
         return {"result": text}
-    is_partial = error and text.removeprefix("Error: ") not in ("", error)
+    is_partial = error and text not in ("", error, f"Error: {error}")
     return {"error": error, "result": text} if is_partial else {"error": error or text}
 
 
