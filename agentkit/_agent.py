@@ -21,7 +21,7 @@ from agentkit import _marks as marks
 from agentkit._calls.gate import WrapsToolCalls, guarded_tool_nodes, inherits_hook
 from agentkit._checks._build_time import build_checked
 from agentkit._messages import latest_calls
-from agentkit._model_calls import WrapsModelCalls
+from agentkit._model_calls import WrapsModelCalls, joined
 from agentkit._upstream import PRIVATE, has_hook, is_a_decision, tool_node
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, ClientToolMiddleware
 from agentkit.middlewares.client_tool import reserve_backend_names
@@ -89,7 +89,7 @@ def create_agent(
     given = {name: value for name, value in locals().items() if name not in ("strict", "options")}
 
     def build(stack: Sequence[Any]) -> Any:
-        given["middleware"] = [*_guards_for(middleware, tools), *stack]
+        given["middleware"] = [*joined([*_guards_for(middleware, tools), *stack])]
         given["middleware"] += _reply_guards_for(middleware, tools, response_format)
         return langchain.agents.create_agent(**given, **options)
 

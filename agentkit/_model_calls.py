@@ -3,12 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 from uuid import uuid4
 
 from langchain.agents import middleware as built_ins
-from langchain.agents.middleware import ModelCallResult, ModelRequest, ModelResponse
+from langchain.agents.middleware import (
+    ModelCallResult,
+    ModelRequest,
+    ModelResponse,
+    ToolCallRequest,
+)
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
@@ -17,12 +22,12 @@ from langgraph.types import Command
 
 from agentkit import _marks as marks
 from agentkit._calls.call import current_run, note_new_replies
-from agentkit._calls.gate import require_both_forms
+from agentkit._calls.gate import WrapsToolCalls, inherits_hook, require_both_forms
 from agentkit._calls.handoffs import hand_off_if_due
 from agentkit._errors import LimitExceededError
-from agentkit._messages import with_results
-from agentkit._steps import Steps, arun, blocking, pass_on, run
-from agentkit._upstream import is_inside_a_tool, note_from
+from agentkit._messages import ToolResult, with_results
+from agentkit._steps import Steps, Wait, arun, blocking, pass_on, relay, run
+from agentkit._upstream import HOOKS, has_hook, is_inside_a_tool, merged_schema, note_from
 
 ModelSteps: TypeAlias = Steps[ModelCallResult[Any]]
 
@@ -86,6 +91,67 @@ class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
         if any(marks.HANDOFF in each.response_metadata for each in _since_the_reply(request.state)):
             hand_off_if_due(request.state)
         return note_new_replies((yield from self._around_model(with_page_context(request))))
+
+
+class Layers(WrapsModelCalls, WrapsToolCalls):
+    """Neighbours of the pack as one. LangChain's tracing costs each hook, even when it is off."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers = layers
+        self._around_models = [each for each in layers if isinstance(each, WrapsModelCalls)]
+        self._around_tools = [each for each in layers if isinstance(each, WrapsToolCalls)]
+        self.state_schema = merged_schema([each.state_schema for each in layers])
+
+    @property
+    def name(self) -> str:
+        return "+".join(each.name for each in self._layers)
+
+    def _model_turn(self, request: ModelRequest[Any], depth: int = 0) -> ModelSteps:
+        inner: dict[str, Any] = {}
+
+        def go_in(step: Any) -> Steps[Any]:
+            if isinstance(step, Wait) or depth + 1 == len(self._around_models):
+                return (yield step)
+            inner.clear()
+            return _take_update((yield from self._model_turn(step, depth + 1)), inner)
+
+        result = yield from relay(self._around_models[depth]._model_turn(request), go_in)
+        return with_state(_take_update(result, inner), inner)
+
+    def _tool_turn(self, request: ToolCallRequest, depth: int = 0) -> Steps[ToolResult]:
+        def go_in(step: Any) -> Steps[Any]:
+            is_for_langchain = isinstance(step, Wait) or depth + 1 == len(self._around_tools)
+            return pass_on(step) if is_for_langchain else self._tool_turn(step, depth + 1)
+
+        return relay(self._around_tools[depth]._tool_turn(request), go_in)
+
+
+def _take_update(result: Any, update: dict[str, Any]) -> Any:
+    """Add a layer's state update to `update`, and return its bare response."""
+    more = getattr(getattr(result, "command", None), "update", {})
+    update |= more | {key: update[key] + more[key] for key in update.keys() & more & {"audit"}}
+    return getattr(result, "model_response", result)
+
+
+def joined(stack: Sequence[Any]) -> Iterator[Any]:
+    """The stack, with `Layers` for neighbours that have nothing but the pack's own wrap hooks."""
+    for is_plain, group in groupby(stack, _has_only_the_packs_hooks):
+        layers = list(group)
+        has_both = all(any(isinstance(each, kind) for each in layers) for kind in _WRAPS.values())
+        yield from [Layers(layers)] if is_plain and has_both and layers[1:] else layers
+
+
+_WRAPS = {"wrap_model_call": WrapsModelCalls, "wrap_tool_call": WrapsToolCalls}
+
+
+def is_packs_hook(middleware: Any, hook: str) -> bool:
+    return hook in _WRAPS and inherits_hook(middleware, _WRAPS[hook], hook)
+
+
+def _has_only_the_packs_hooks(middleware: Any) -> bool:
+    hooks = [hook for hook in HOOKS if has_hook(middleware, hook)]
+    is_more = getattr(middleware, "tools", ()) or middleware.trace_policy
+    return bool(hooks) and not is_more and all(is_packs_hook(middleware, hook) for hook in hooks)
 
 
 Tool: TypeAlias = BaseTool | dict[str, Any]

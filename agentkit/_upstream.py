@@ -131,6 +131,12 @@ def marking(layer: "Middleware", base: type = dict) -> type:
     return marked if base is dict else new_class(base.__name__, (marked, base))
 
 
+def merged_schema(schemas: Sequence[type]) -> type:
+    """As `create_agent` merges them: a key's last declaration wins."""
+    hints = (typing.get_type_hints(each, include_extras=True) for each in schemas)
+    return TypedDict("Merged", {key: hint for each in hints for key, hint in each.items()})  # type: ignore
+
+
 def layers_in(channels: Mapping[str, Any]) -> dict[str, Any]:
     """The middleware that have marked a graph, by name."""
     return {each.layer.name: each.layer for each in channels.values() if type(each) is _Mark}
@@ -151,6 +157,11 @@ def refuses_checkpoints(error: AttributeError) -> bool:
 
 
 Middleware: TypeAlias = AgentMiddleware[Any, Any, Any]
+
+
+NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
+WRAP_HOOKS = ("wrap_model_call", "wrap_tool_call")
+HOOKS = (*NODE_HOOKS, *WRAP_HOOKS)
 
 
 def defines(middleware: Middleware, method: str) -> bool:

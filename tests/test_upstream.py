@@ -850,6 +850,15 @@ def test_the_last_checkpoint_shows_whether_a_run_has_finished(stop):
     assert state == (None if stop else read._replace(parent_config=None))
 
 
+def test_the_hooks_are_all_that_a_middleware_has_and_schemas_merge_as_langchains_do():
+    hooks = {name for name in dir(AgentMiddleware) if f"a{name}" in dir(AgentMiddleware)}
+    assert set(up.HOOKS) == {*up.NODE_HOOKS, *up.WRAP_HOOKS} == hooks
+    layers = [HumanInTheLoopMiddleware({"pay": True}), ModelCallLimitMiddleware(run_limit=1)]
+    merged = agent(state_schema=up.merged_schema([each.state_schema for each in layers]))
+    keys = [{k for k in each.channels if ":" not in k} for each in (merged, agent(*layers))]
+    assert keys[0] == keys[1]
+
+
 class TestSeeingInnerModels:
     def test_a_task_knows_its_node_and_what_it_hands_down(self):
         seen, handler = [], BaseCallbackHandler()

@@ -55,13 +55,16 @@ class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
     def _named_tools(self) -> Collection[str]:
         return ()
 
+    def _tool_turn(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        return Gate.of(request).enter(self, request)
+
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
         require_both_forms(self, "wrap_tool_call", "awrap_tool_call")
-        return run(Gate.of(request).enter(self, request), handler)
+        return run(self._tool_turn(request), handler)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
         require_both_forms(self, "awrap_tool_call", "wrap_tool_call")
-        return await arun(Gate.of(request).enter(self, request), handler)
+        return await arun(self._tool_turn(request), handler)
 
 
 def inherits_hook(middleware: AgentMiddleware[Any, Any, Any], base: type, hook: str) -> bool:

@@ -11,17 +11,22 @@ from langgraph.errors import GraphInterrupt, InvalidUpdateError
 from langgraph.types import Command
 
 from agentkit._calls.call import mark_model_calls
-from agentkit._calls.gate import Gate, WrapsToolCalls, inherits_hook, require_both_forms
+from agentkit._calls.gate import Gate, require_both_forms
 from agentkit._errors import AgentConfigError, HookMistakeError
 from agentkit._messages import message_in
-from agentkit._model_calls import WrapsModelCalls
+from agentkit._model_calls import is_packs_hook
 from agentkit._steps import Steps, arun, run
 from agentkit._text import did_you_mean
-from agentkit._upstream import Graph, Middleware, StandIn, defines, has_hook, jump_targets
-
-NODE_HOOKS = ("before_agent", "before_model", "after_model", "after_agent")
-WRAP_HOOKS = ("wrap_model_call", "wrap_tool_call")
-HOOKS = (*NODE_HOOKS, *WRAP_HOOKS)
+from agentkit._upstream import (
+    HOOKS,
+    NODE_HOOKS,
+    Graph,
+    Middleware,
+    StandIn,
+    defines,
+    has_hook,
+    jump_targets,
+)
 
 _ABSENT = object()
 # How each hook returns a state key.
@@ -76,6 +81,7 @@ def checked(stack: Sequence[Middleware], state_keys: Set[str]) -> list[Middlewar
 
 
 def _stand_in(middleware: Middleware, keys: Set[str], model_can_jump: bool) -> Middleware:
+    # The pack's wrap hooks are tested instead, which spares each call the checks' cost.
     hooks = [h for h in HOOKS if has_hook(middleware, h) and not is_packs_hook(middleware, h)]
     if not hooks:
         return middleware
@@ -93,12 +99,6 @@ def _stand_in(middleware: Middleware, keys: Set[str], model_can_jump: bool) -> M
         members |= {hook: methods[hook] for hook in absent}
         shown_class = type(shown_class.__name__, (AgentMiddleware,), members)
     return cast("Middleware", StandIn(middleware, methods, shown_class))
-
-
-def is_packs_hook(middleware: Middleware, hook: str) -> bool:
-    """The pack's wrap hooks are tested instead, which spares each call the checks' cost."""
-    base = {"wrap_model_call": WrapsModelCalls, "wrap_tool_call": WrapsToolCalls}.get(hook)
-    return base is not None and inherits_hook(middleware, base, hook)
 
 
 def _lacking(middleware: Middleware, wanted: str, present: str, calls: str) -> Callable[..., Any]:

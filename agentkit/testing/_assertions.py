@@ -12,10 +12,10 @@ from langgraph.errors import InvalidUpdateError
 from langgraph.graph import START, StateGraph
 
 from agentkit import AgentConfigError, create_middleware
-from agentkit._checks._run_time import HOOKS, NODE_HOOKS, WRAP_HOOKS, intercepted, update_in
+from agentkit._checks._run_time import intercepted, update_in
 from agentkit._steps import Steps, pass_on
 from agentkit._text import printable
-from agentkit._upstream import Middleware, StandIn
+from agentkit._upstream import HOOKS, NODE_HOOKS, WRAP_HOOKS, Middleware, StandIn
 from agentkit.hitl import Turn
 
 __tracebackhide__ = True  # pytest then points at the caller's line

@@ -79,7 +79,7 @@ function Chat() {
       <ul aria-label="Notes">{notes.map((note, n) => <li key={n}>{note}</li>)}</ul>
       <p role="alert" onClick={() => setError("")}>{error}</p>
       <CopilotChat
-        attachments={{ enabled: true, accept: "image/*", maxSize: 4_000_000 }}
+        attachments={{ enabled: true, accept: "image/*", maxSize: 50_000_000 }}
         messageView={{ assistantMessage: { onRegenerate: regenerate, markdownRenderer } }}
         onError={({ error }) => setError(error.message)}
       />
