@@ -226,7 +226,7 @@ class _Siblings(upstream.ChainListener):
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunGraph:
     """A step that asks the driver to invoke or stream a graph."""
 
@@ -236,6 +236,8 @@ class RunGraph:
     input: Any
     options: dict[str, Any]
     as_progress: Callable[[Any], Any] | None
+    output: Any = None
+    """Of a stream: the state that it last showed."""
 
     def start(self, method: str, **more: Any) -> Any:
         view, handlers = self.view, list[Any]()
@@ -251,10 +253,13 @@ class RunGraph:
         return getattr(graph, method)(self.input, **self.options, **more)
 
     def parts(self, method: str) -> Any:
-        modes = ["messages", "custom"] if self.as_progress else ["messages"]
+        modes = ["messages", "values", *(["custom"] if self.as_progress else [])]
         return self.start(method, stream_mode=modes, subgraphs=True)
 
     def shown(self, namespace: tuple[str, ...], mode: str, part: Any) -> list[Any]:
+        if mode == "values":
+            self.output = self.output if namespace else part
+            return []
         if mode == "custom" and self.as_progress:
             return [self.as_progress(part)]
         return [part[0]] if self._is_for_the_user(namespace, part) else []
@@ -286,7 +291,7 @@ def stream(thread: Any, steps: Steps[T]) -> Generator[BaseMessage | T, None, Non
             return step.blocking()
         with closing(step.parts("stream")) as parts:
             yield from (item for part in parts for item in step.shown(*part))
-        return None
+        return step.output
 
     try:
         turn = yield from relay(steps, carry_out)
@@ -303,7 +308,7 @@ async def acall(thread: Any, steps: Steps[T], emit: Callable[[Any], object] | No
             async for part in parts:
                 for item in step.shown(*part):
                     emit(item)
-        return None
+        return step.output
 
     async def work() -> T:
         try:

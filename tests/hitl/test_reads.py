@@ -36,14 +36,13 @@ def agent_with(*middleware, schema=CompactState):
 
 
 @pytest.mark.parametrize(("schema", "histories"), [(None, 0), (CompactState, 1)])
-def test_a_turn_reads_its_thread_once_before_and_a_stream_once_after(talk, mode, schema, histories):
+def test_a_turn_reads_its_thread_once(talk, schema, histories):
     agent = agent_with(AuditMiddleware(), schema=schema)
     chat, counts = talk(agent), agent.checkpointer.counts
     chat.send("一")
     counts.clear()
     assert len(chat.send("二").state["messages"]) == 4
-    reads = 2 if "stream" in mode else 1
-    assert (counts["checkpoints"], counts["histories"]) == (reads, histories * reads)
+    assert (counts["checkpoints"], counts["histories"]) == (1, histories)
 
 
 def test_a_turn_sees_what_was_written_since_the_last(talk):
