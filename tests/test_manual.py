@@ -1,19 +1,27 @@
 """The examples in the README and docs run as written."""
 
+import csv
+import inspect
 import json
 import re
 import subprocess
 import sys
 import threading
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import langchain.agents.middleware
 import pytest
 
 import agentkit.middlewares
+from agentkit import Conversation, OutcomeUnknownError, list_threads
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, JsonLinesSink
+from agentkit.testing import Clock, ScriptedModel, tool_call
 from tests.inbox.shop import Shop
 from tests.manual import ROOT, defined_in, examples_in
 from tests.stores import Store
+from tests.support import build
+from tests.test_help import PUBLIC
 
 # The Qwen page needs a service, and has a test of its own.
 PAGES = [
@@ -84,6 +92,73 @@ def test_the_apprise_recipe_sends_a_failed_delivery_again(webhook, tmp_path):
     assert failed == delivered
     assert delivered["title"] == "Review: opened"
     assert delivered["message"].startswith("refund {'yuan': 80, 'reason': '无'} for zhang")
+
+
+def echo(text: str) -> str:
+    """Say it back."""
+    if text == "超时":
+        raise OutcomeUnknownError
+    return text
+
+
+def echoing():
+    def reply(prompt):
+        return tool_call("echo", text=prompt[-1].text) if prompt[-1].type == "human" else "好。"
+
+    return ScriptedModel([reply], repeat=True)
+
+
+def test_the_auditors_export_keeps_users_text_as_text(tmp_path):
+    texts = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", 'a",=1\n=2', "6" * 19, "007", "张三"]
+    source, target = tmp_path / "audit.jsonl", tmp_path / "audit.csv"
+    agent = build(echoing(), AuditMiddleware(sink=JsonLinesSink(source)), tools=[echo])
+    for n, text in enumerate(texts):
+        Conversation(agent, n, user=text, tenant="acme").send(text)
+    Conversation(agent, "other", user="li", tenant="globex").send("机密")
+    source.write_bytes(source.read_bytes() * 2)  # a sink may get an entry twice
+
+    defined_in("middleware.md", "export")["export"](source, target, "acme")
+
+    assert target.read_bytes().startswith(b"\xef\xbb\xbf")  # by which Excel knows UTF-8
+    with target.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {cell[:1] for row in rows for cell in row.values()} == {"", "'"}
+    calls = [(row["user"], row["result"]) for row in rows if row["name"] == "'echo"]
+    assert calls == [(f"'{text}", f"'{text}") for text in texts]
+
+
+def test_the_retention_recipe_keeps_what_is_recent_waiting_or_not_yet_audited():
+    def sink(entry):
+        if entry["thread_id"] == "unsent":
+            raise OSError
+
+    rule = {"when": lambda request: request.tool_call["args"]["text"] == "付款"}
+    stack = AuditMiddleware(sink=sink), ApprovalMiddleware({"echo": rule})
+    agent = build(echoing(), *stack, tools=[echo])
+    for name, text in {"old": "早", "paused": "付款", "unknown": "超时", "unsent": "早"}.items():
+        Conversation(agent, name, user="li", tenant="acme").send(text)
+    with Clock() as clock:
+        clock.advance(timedelta(days=2))
+        Conversation(agent, "recent").send("早")
+
+    def one_at_a_time(agent, **options):
+        return list_threads(agent, limit=1, **options)
+
+    names = {"agent": build([]), "Conversation": Conversation, "list_threads": one_at_a_time}
+    purge = defined_in("threads.md", "purge", **names)["purge"]
+    purge(agent, datetime.now(UTC) + timedelta(days=1))
+    assert {each.id for each in list_threads(agent)} == {"paused", "unknown", "unsent", "recent"}
+
+
+def test_every_public_name_and_option_of_the_pack_and_the_routers_is_in_the_manual():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    words = set(re.findall(r"\w+", " ".join(page.read_text("utf-8") for page in pages)))
+    names = {path.rpartition(".")[2] for path in PUBLIC}
+    for path, value in PUBLIC.items():
+        if path.endswith(("Middleware", "_router", "Conversation", "Inbox", "list_threads")):
+            options = inspect.signature(value).parameters.values()
+            names |= {each.name for each in options if each.default is not each.empty}
+    assert names - words == set()
 
 
 def test_every_link_leads_somewhere():
