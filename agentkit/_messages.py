@@ -176,6 +176,14 @@ def reasoning_in(message: BaseMessage) -> str:
     return "".join(block.get("reasoning") or "" for block in blocks)
 
 
+def without_edit_notice(message: BaseMessage) -> str:
+    """Its text for a person. The notice is known by its mark, as a tool could write its words."""
+    text = str(readable(message).text)
+    if marks.EDITED in message.response_metadata:
+        return text.split("\n\nTool response:", 1)[-1].removeprefix("\n")
+    return text
+
+
 def signed_status(message: BaseMessage) -> str | None:
     """The status that the pack put on a message, if it wrote the message."""
     return cast("str | None", message.response_metadata.get(marks.OUTCOME, {}).get("status"))

@@ -41,6 +41,8 @@ from langgraph.runtime import ExecutionInfo
 from langgraph.types import Command, Interrupt, PregelTask, StateSnapshot
 from typing_extensions import TypedDict
 
+from agentkit._words import LANGUAGES, say
+
 # How `create_agent` names and wires the nodes of its graph.
 
 
@@ -641,12 +643,16 @@ def as_a_decision(message: ToolMessage, decision: str) -> ToolMessage:
     return lc.add_notification_metadata(message, source=_DECISION, data={"decision": decision})
 
 
-def default_description(name: str, args: dict[str, Any]) -> str:
-    return f"{_APPROVAL.description_prefix}\n\nTool: {name}\nArgs: {args}"
+def default_description(name: str, args: dict[str, Any], language: str | None = None) -> str:
+    stock, tool = say("approval.stock", language), say("approval.tool", language, name=name)
+    return f"{stock}\n\n{tool}\n{say('approval.args', language, args=args)}"
 
 
 def without_the_call(description: str, name: str) -> str:
-    return description.partition(f"\n\nTool: {name}\n")[0]
+    for language in LANGUAGES:
+        tool = say("approval.tool", language, name=name)
+        description = description.partition(f"\n\n{tool}\n")[0]
+    return description
 
 
 def unknown_tool_error(result: object, name: str) -> str | None:

@@ -16,7 +16,7 @@ from langgraph.types import Command
 from .. import _marks as marks
 from .. import _upstream as upstream
 from .._calls.arguments import Arguments, InvalidArguments, Parameters
-from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run
+from .._calls.call import CANCELLED_UNRUN, EXPIRED, Call, Run, current_language
 from .._calls.execution import NOT_AS_REVIEWED, take_stored_decision
 from .._calls.gate import Gate, WrapsToolCalls
 from .._errors import AgentConfigError, HookMistakeError, logger
@@ -248,7 +248,8 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _question(self, rule: ApprovalRule, request: ToolCallRequest, read: Arguments) -> Question:
         """It holds all that the answer depends on, as that stands today."""
         name, args, parameters = request.tool_call["name"], read.shown, _parameters_of(request)
-        description = rule.get("description", upstream.default_description(name, args))
+        stock = upstream.default_description(name, args, current_language())
+        description = rule.get("description", stock)
         if callable(description):
             shown = {**request.tool_call, "args": read.for_rules()}
             description = description(shown, request.state, get_runtime())

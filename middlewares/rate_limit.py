@@ -15,7 +15,7 @@ from langgraph.errors import GraphInterrupt
 
 from .. import _options as options
 from .. import _upstream as upstream
-from .._calls.call import current_tenant
+from .._calls.call import current_language, current_tenant
 from .._calls.current_call import current_call
 from .._calls.gate import WrapsToolCalls
 from .._errors import AgentConfigError, AgentKitError, missing_extra
@@ -23,6 +23,7 @@ from .._messages import ToolResult, has_acted
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call
 from .._options import Placement, Placements, read_tool_names, require, seconds
 from .._steps import Steps, blocking, either, pass_on
+from .._words import say
 from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
 
 _SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600
@@ -102,7 +103,7 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         if self._counts_model:
-            return self._limited(request, partial(_end_the_run, request))
+            return self._limited(request, partial(self._end_the_run, request))
         return pass_on(request)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
@@ -111,16 +112,14 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         call = current_call()
         if self._counts_model or not named or call.resumed or call.cached:
             return pass_on(request)
-        return self._limited(request, _stop_the_call)
+        return self._limited(request, self._stop_the_call)
 
-    def _limited(self, request: Any, refusal: Callable[[str, int], Any]) -> Steps[Any]:
+    def _limited(self, request: Any, refusal: Callable[[int], Any]) -> Steps[Any]:
         task = f"agentkit/{self.name}/{request.runtime.execution_info.task_id}"
         deadline = time.monotonic() + self._max_wait
         while delay := (yield from _on_storage(self._take_turn, task, request.runtime.context)):
             if time.monotonic() + delay > deadline:
-                return refusal(
-                    f"the rate limit of {self._limit} has been reached", math.ceil(delay)
-                )
+                return refusal(math.ceil(delay))
             yield either(time.sleep, asyncio.sleep, delay)
         try:
             return (yield request)
@@ -146,24 +145,21 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         opens = self._window.get_window_stats(*count).reset_time
         return max(opens - time.time(), 0) + _SHORTEST_DELAY
 
+    def _reason(self, language: str | None) -> str:
+        limit, unit = self._limit, say(f"unit.{self._limit.GRANULARITY.name}", language)
+        return say("guard.rate", language, amount=limit.amount, count=limit.multiples, unit=unit)
 
-def _refused(reason: str, wait: int) -> str:
-    return f"This call was refused: {reason}. Try again in {wait} s."
+    def _stop_the_call(self, wait: int) -> ToolResult:
+        reason = self._reason("en")  # for the model
+        current_call().postpone(f"It waits {wait} s, as {reason}.", wait)
+        return current_call().refuse(say("guard.rate_refused", "en", reason=reason, wait=wait))
 
-
-def _stop_the_call(reason: str, wait: int) -> ToolResult:
-    current_call().postpone(f"It waits {wait} s, as {reason}.", wait)
-    return current_call().refuse(_refused(reason, wait))
-
-
-def _end_the_run(request: ModelRequest[Any], reason: str, wait: int) -> ModelResponse[Any]:
-    if not has_acted(request.state["messages"]):
-        return refuse_model_call(request, _refused(reason, wait))
-    return refuse_model_call(
-        request,
-        f"Stopped before the reply: {reason}. What has been done so far stands, so do not ask for "
-        f"it a second time. In {wait} s you can ask how it went.",
-    )
+    def _end_the_run(self, request: ModelRequest[Any], wait: int) -> ModelResponse[Any]:
+        key = "guard.rate_stopped" if has_acted(request.state["messages"]) else "guard.rate_refused"
+        language = current_language()
+        return refuse_model_call(
+            request, say(key, language, reason=self._reason(language), wait=wait)
+        )
 
 
 def _on_storage(work: Callable[..., Any], *args: Any) -> Steps[Any]:

@@ -13,6 +13,7 @@ from langgraph.types import Command
 
 from .. import _marks as marks
 from .. import _upstream as upstream
+from .._calls.call import CUT_SHORT, current_language
 from .._calls.gate import Gate, WrapsToolCalls, gate_of_task, store_of_task
 from .._calls.inner_models import ModelCall, watch_all_models
 from .._errors import LimitExceededError
@@ -22,25 +23,17 @@ from .._options import Placement, Placements, is_count, require
 from .._steps import Steps, blocking
 from .._text import to_json
 from .._upstream import OUTPUT_ONLY, PRIVATE, latest
+from .._words import say
 from .audit import REFUSES_MODEL_CALLS, reported_usage
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
 _BYTES_PER_TOKEN = 3
 _MOST_THREADS = 10_000
 _TOPIC = "tokens"
-_REASONS = {
-    "per_thread": (
-        "thread_tokens",
-        "Stopped: this thread has used {used:,} tokens, and its budget is {limit:,}.",
-    ),
-    "per_run": (
-        "run_tokens",
-        "Stopped: this run has used {used:,} tokens, and its budget is {limit:,}.",
-    ),
-    "model_calls_per_run": (
-        "token_run_model_calls",
-        "Stopped: this run has reached its limit of {limit:,} model calls.",
-    ),
+_COUNTERS = {
+    "per_thread": "thread_tokens",
+    "per_run": "run_tokens",
+    "model_calls_per_run": "token_run_model_calls",
 }
 
 
@@ -120,7 +113,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         model_calls_per_run: int | None = None,
         on_limit: Literal["end", "raise"] = "end",
     ) -> None:
-        given = zip(_REASONS, (per_thread, per_run, model_calls_per_run), strict=True)
+        given = zip(_COUNTERS, (per_thread, per_run, model_calls_per_run), strict=True)
         self._limits = {option: limit for option, limit in given if limit is not None}
         who = "TokenBudgetMiddleware"
         require(self._limits, who, "given per_run, per_thread or both, or model_calls_per_run")
@@ -140,7 +133,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
             has_effects = (
                 upstream.running_task() and (gate := gate_of_task()) and gate.call.has_effects
             )
-            if tally.before and not has_effects and (reason := self._reason(tally)):
+            if tally.before and not has_effects and (reason := self._reason(tally, "en")):
                 raise _Spent(reason)
             tally.calls.append(None)
         reply = yield call.messages
@@ -160,7 +153,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         said_id, _ = _latest_from_the_user(request.state["messages"])
         # A message that a hook has added starts no run.
         tally.before["token_run_message_id"] = said_id or tally.before["token_run_message_id"]
-        if reason := self._reason(tally):
+        if reason := self._reason(tally, current_language()):
             if self._raises:
                 raise LimitExceededError(reason)
             return with_state(refuse_model_call(request, reason), dict(tally.usage()))
@@ -182,9 +175,9 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
             result = yield from super()._around_tool(request)
         except _Spent as error:
             if self._raises:
-                raise LimitExceededError(*error.args) from None
-            text = f"{error} This call was cut short, and what it had done by then stands."
-            return Gate.of(request).call.close("error", text)
+                reason = self._reason(tally, current_language())
+                raise LimitExceededError(reason or str(error)) from None
+            return Gate.of(request).call.close("error", f"{error} {CUT_SHORT}")
         finally:
             if len(tally.spent) > replies:
                 yield from self._keep(tally, request)
@@ -192,12 +185,11 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
             return cast("ToolResult", list(map(_with_no_say_in_the_count, result)))
         return cast("ToolResult", _with_no_say_in_the_count(result))
 
-    def _reason(self, tally: _Tally) -> str | None:
+    def _reason(self, tally: _Tally, language: str | None) -> str | None:
         usage: Any = tally.usage()
         for option, limit in self._limits.items():
-            key, reason = _REASONS[option]
-            if usage[key] >= limit:
-                return reason.format(used=usage[key], limit=limit)
+            if (used := usage[_COUNTERS[option]]) >= limit:
+                return say(f"guard.{option}", language, used=used, limit=limit)
         return None
 
     def _tally(self, request: Any) -> Steps[Any]:

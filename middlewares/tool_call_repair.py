@@ -12,6 +12,7 @@ from langchain_core.messages.ai import AIMessageChunk
 
 from .. import _marks as marks
 from .. import _model_calls as model_calls
+from .._calls.call import current_language
 from .._messages import calls_of, media_in, readable, signed_status, with_call_ids, with_results
 from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
 from .._options import Placement, Placements, is_count, require
@@ -19,6 +20,7 @@ from .._refusals import is_about_signatures, is_refused_request, is_signed_thoug
 from .._steps import Steps
 from .._text import json_or, shorten
 from .._upstream import PRIVATE, latest, source_of
+from .._words import say
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
 
@@ -92,18 +94,17 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
             # If the model insists on a call as text, that may be what the user asked for.
             if not reply or not (fault := _fault_in(reply, streamed, tools if tries_left else ())):
                 return with_call_ids(response)
-            problem, advice = fault
+            problem, advice, ending = fault
             messages = [*messages, *_correction(reply, problem, advice)]
-        reason = f"Stopped: the model's reply {problem}, so none of its calls ran."
-        return model_calls.refuse_model_call(request, reason)
+        return model_calls.refuse_model_call(request, say(ending, current_language()))
 
 
-# What is wrong with a reply, and how the model is told.
+# What is wrong with a reply, how the model is told, and what the user reads if it persists.
 
-_Fault = tuple[str, str]
-_CUT_OFF = "was cut off by the length limit", "Make fewer or shorter calls."
-_AS_TEXT = "wrote a tool call as text", "Use tool calling, not text."
-_BAD_CALLS = "had malformed tool calls", "Give one JSON object each."
+_Fault = tuple[str, str, str]
+_CUT_OFF = "was cut off by the length limit", "Make fewer or shorter calls.", "guard.cut_off"
+_AS_TEXT = "wrote a tool call as text", "Use tool calling, not text.", "guard.call_as_text"
+_BAD_CALLS = "had malformed tool calls", "Give one JSON object each.", "guard.bad_calls"
 # How providers say so in a reply's metadata.
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 _CUT_ENDINGS = ("length", "max_tokens", "model_context_window_exceeded", "incomplete")

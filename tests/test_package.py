@@ -53,7 +53,7 @@ def test_the_packs_guards_know_no_more_of_a_call_than_a_users_can(guard):
         if isinstance(node, ast.ImportFrom) and str(node.module).startswith("_calls")
         for alias in node.names
     }
-    assert used - {"current_tenant"} == {"current_call", "WrapsToolCalls"}
+    assert used - {"current_tenant", "current_language"} == {"current_call", "WrapsToolCalls"}
 
 
 def test_importing_agentkit_loads_no_provider_web_or_database_code():

@@ -10,6 +10,7 @@ from agentkit._ledger.record import DECISION_KEY, Question
 from agentkit._ledger.store import ThreadStore
 from agentkit._text import checked_json, to_json
 from agentkit._upstream import arguments_schema_in
+from agentkit._words import say
 
 
 def read_answer(question: Question, answer: Any, store: ThreadStore) -> Any:
@@ -18,20 +19,19 @@ def read_answer(question: Question, answer: Any, store: ThreadStore) -> Any:
         answer = _READERS.get(question.kind, _read_decision)(question, answer)
         store.saver.serde.dumps_typed(answer)
     except TypeError as error:
-        raise invalid_answer(question, f"it cannot be stored ({error}); give plain JSON") from None
+        why = f"it cannot be stored ({error}); give plain JSON"
+        raise invalid_answer(question, why, store.language) from None
     except ValueError as problem:
-        raise invalid_answer(question, problem) from None
+        raise invalid_answer(question, problem, store.language) from None
     if question.asker and answer["type"] in ("approve", "edit"):
         require_its_ledger(question, store)
     return answer
 
 
-def invalid_answer(question: Question, problem: object) -> InvalidAnswerError:
+def invalid_answer(question: Question, problem: object, language: str | None) -> InvalidAnswerError:
     name = question.asked.get("client_tool_call", question.asked).get("name", "the interrupt")
-    return InvalidAnswerError(
-        f"Invalid answer for {name!r}: {problem}. Nothing ran, and every question is still open.",
-        fields=getattr(problem, "fields", ()),
-    )
+    text = say("error.invalid", language, name=name, problem=problem)
+    return InvalidAnswerError(text, fields=getattr(problem, "fields", ()))
 
 
 def require_its_ledger(question: Question, store: ThreadStore) -> None:

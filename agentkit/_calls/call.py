@@ -33,6 +33,7 @@ from agentkit._messages import (
 from agentkit._steps import Steps, T, blocking, either
 from agentkit._text import plain
 from agentkit._upstream import StoredTask, TaskResult
+from agentkit._words import say
 
 Check: TypeAlias = Callable[[str, dict[str, Any]], ToolResult | None]
 
@@ -42,9 +43,10 @@ ASIDE_KEY = "agentkit_aside"
 IN_REVIEW = "in_review"
 _ABOUT_A_CALL = ("tool_call_id", "name", "given_args")
 
-CANCELLED_UNRUN = "This call was cancelled before it ran."
-CANCELLED_OPEN = "This call was cancelled before its result arrived. It may have taken effect."
-EXPIRED = "This call expired: nobody approved it before its deadline. It did not run."
+CANCELLED_UNRUN = say("result.cancelled", "en")
+CANCELLED_OPEN = say("result.cancelled_open", "en")
+EXPIRED = say("result.expired", "en")
+CUT_SHORT = "This call was cut short, and what it had done by then stands."
 _LOST = "The record of this call's review has been lost, so it will not run. It must be asked anew."
 _SENT = (
     "This call was sent to staff for review. It has not run. Tell the user so, and do not call it "
@@ -185,6 +187,10 @@ def current_run() -> Run | None:
 
 def current_tenant() -> str | None:
     return run.store.tenant if (run := current_run()) else None
+
+
+def current_language() -> str | None:
+    return run.store.language if (run := current_run()) else None
 
 
 def masked_by(layers: Iterable[object]) -> list[str]:
@@ -351,7 +357,7 @@ class Call:
             raise TaskResult(self.task, self.close(IN_REVIEW, text))
         if self.run:
             yield from self.pause_at(question)
-        raise Abort(could_not_run(reason, fields))
+        raise Abort(could_not_run(reason, current_language(), fields))
 
     def read(self, parameters: Parameters, sent: dict[str, Any]) -> tuple[Arguments, bool]:
         """Its arguments as the tool will take them, and whether it will."""
@@ -635,9 +641,5 @@ class Call:
         }
 
 
-def could_not_run(reason: str, fields: Any = ()) -> InvalidAnswerError:
-    return InvalidAnswerError(
-        f"{reason} It did not run, and its question is still open: "
-        "reject it, edit it, or answer again once the agent can run it.",
-        fields=fields,
-    )
+def could_not_run(reason: str, language: str | None, fields: Any = ()) -> InvalidAnswerError:
+    return InvalidAnswerError(say("error.could_not_run", language, reason=reason), fields=fields)

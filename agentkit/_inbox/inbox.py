@@ -21,6 +21,7 @@ from agentkit._options import MAX_PAGE, accepts, is_count, require
 from agentkit._steps import Steps, apart, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
+from agentkit._words import say
 from agentkit.hitl._conversation import checked_name, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread
@@ -247,7 +248,7 @@ class Inbox:
         found = yield blocking(self._reviews.closed, page, by, name, since)
         return [each.as_review() for each in found]
 
-    def _vote(self, answer: Answer) -> Steps[Listed]:
+    def _vote(self, answer: Answer, language: str | None = None) -> Steps[Listed]:
         if not isinstance(answer, Answer) or answer.kind != "approval":
             raise InvalidAnswerError("decide() takes one answer, such as call.approve(by='li').")
         listed = yield from self._find_open("review", answer.id)
@@ -258,7 +259,7 @@ class Inbox:
             context = yield from self._context_of(record.user, record.tenant)
             thread.store.records[record.key] = record
             view = yield from thread.view(with_records=False)
-            yield from self._refuse_if_left(view, record, answer.id)
+            yield from self._refuse_if_left(view, record, answer.id, language)
             today = DeployedRule(listed.question, view, context)
 
         def vote(review: Question) -> None:
@@ -271,22 +272,19 @@ class Inbox:
         try:
             listed = yield blocking(self._reviews.change, listed, vote)
         except InvalidArguments as problem:
-            raise InvalidAnswerError(
-                f"Invalid answer for {record.name!r}: {problem}. Its review is still open.",
-                fields=problem.fields,
-            ) from None
+            text = say("error.invalid_edit", language, name=record.name, problem=problem)
+            raise InvalidAnswerError(text, fields=problem.fields) from None
         if not listed.question.is_open:
             record = (yield from self._act_on(record)) or listed.record
             listed = Listed(record, record.question(listed.question.id) or listed.question)
         return listed
 
-    def _refuse_if_left(self, view: ThreadView, record: CallRecord, name: str) -> Steps[None]:
+    def _refuse_if_left(
+        self, view: ThreadView, record: CallRecord, name: str, language: str | None
+    ) -> Steps[None]:
         if view.is_older_than(record):
             yield from self._find_open("review", name)  # or its thread has just been deleted
-            raise InvalidAnswerError(
-                f"The call to {record.name!r} is not in its thread, whose checkpoints are older "
-                "than the ledger, as after a restore. Restore the newer ones, or reject the call."
-            )
+            raise InvalidAnswerError(say("error.restored", language, name=record.name))
         if view.has_left(record):
             yield from self._act_on(record, runs=False)  # which closes the review
             raise StaleAnswerError(f"The thread has gone on from the call to {record.name!r}.")

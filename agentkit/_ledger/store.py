@@ -19,6 +19,7 @@ from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, digest, person, timestamp
 from agentkit._steps import Steps, blocking, either
 from agentkit._upstream import identity_of
+from agentkit._words import say
 
 if TYPE_CHECKING:
     from agentkit._ledger.database import Database, Worker
@@ -114,16 +115,14 @@ class ThreadStore:
 
     # The lock
 
-    def acquire(self, what: str, *, force: bool = False) -> Steps[None]:
+    def acquire(self, what: str = "", *, force: bool = False) -> Steps[None]:
         for seconds in _LOCK_WAITS:
             if (yield blocking(self.try_lock)):
                 return
             yield either(time.sleep, asyncio.sleep, seconds)
         if not (yield blocking(self.try_lock, force=force)):
-            raise ThreadBusyError(
-                f"{what} is running for another caller. Nothing was changed; try again when it "
-                "has stopped. If it hangs, use cancel(force=True)."
-            )
+            what = what or say("error.thread", self.language, id=self.thread_id)
+            raise ThreadBusyError(say("error.busy", self.language, what=what))
 
     def try_lock(self, *, force: bool = False) -> bool:
         """Also reads the row and the live records. Always false after `release`."""
@@ -217,9 +216,9 @@ class ThreadStore:
             upgrade_thread(self, row.old_format)
             return self.read(statement, keys)
         if row.owner and self.user not in (None, row.owner):
-            raise NotAllowedError(f"Thread {self.thread_id!r} belongs to another user.")
+            raise NotAllowedError(say("error.other_user", self.language, id=self.thread_id))
         if row.tenant and (self.user or self.tenant) and self.tenant != row.tenant:
-            raise NotAllowedError(f"Thread {self.thread_id!r} belongs to another tenant.")
+            raise NotAllowedError(say("error.other_tenant", self.language, id=self.thread_id))
         self.user, self.is_free = row.owner or self.user, bool(row.is_free)
         self.tenant, self.language = row.tenant or self.tenant, self.language or row.language
         self.has_context |= bool(row.has_context)

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from agentkit import create_agent
 from agentkit import middlewares as pack
 from agentkit._upstream import Graph
+from agentkit._words import say
 
 
 def _in_whole_fen(yuan: float) -> float:
@@ -64,10 +65,12 @@ def _seats(request: ToolCallRequest) -> list[str]:
     return ["staff", "manager"] if is_large else ["staff"]
 
 
-def build_assistant(model: BaseChatModel, checkpointer: Any, *, on_the_web: bool = False) -> Graph:
+def build_assistant(
+    model: BaseChatModel, checkpointer: Any, *, on_the_web: bool = False, language: str = "en"
+) -> Graph:
     """Only the web has a form for edits, and staff to decide refunds."""
     decisions: list[Any] = ["approve", "edit", "reject"] if on_the_web else ["approve", "reject"]
-    warning = "An email cannot be taken back. (The demo only pretends to send.)"
+    warning = say("demo.warning", language)
     rules: dict[str, Any] = {"send_email": {"allowed_decisions": decisions, "description": warning}}
     if on_the_web:
         rules["refund"] = {

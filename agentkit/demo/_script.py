@@ -6,38 +6,10 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit import _marks as marks
 from agentkit._messages import signed_status, users_messages
+from agentkit._words import TABLE
 from agentkit.testing import FixedReply, tool_call
 
-_ENGLISH = {
-    "on it": "On it. (Offline demo: these replies come from a script.)",
-    "help": "I am here. Offline I follow a script, so try “email Zhang San” or “refund 80 yuan”.",
-    "subject": "Shipped",
-    "body": "Your order is on its way.",
-    "send_email ok": "The email has been sent.",
-    "send_email unknown": "I cannot tell whether the email went out. Please check.",
-    "send_email": "The email was not sent.",
-    "refund in_review": "I have passed your refund to staff, and will tell you what they decide.",
-    "refund ok": "Good news: ¥{yuan} has been refunded.",
-    "refund rejected": "Sorry, staff did not approve the refund.",
-    "refund unknown": "I cannot tell whether the refund went through. Staff will check.",
-    "refund error": "I cannot refund that. An amount is ¥0.01 or more, with two decimals at most.",
-    "refund": "The refund was not made.",
-}
-_CHINESE = {
-    "on it": "好的，我来处理。（离线演示：这些回复来自固定脚本。）",
-    "help": "我在。离线时我只会照脚本回答，试试“给张三发邮件”或“退款 80 元”。",
-    "subject": "已发货",
-    "body": "订单已发出。",
-    "send_email ok": "邮件已发出。",
-    "send_email unknown": "无法确定邮件是否发出，请核实。",
-    "send_email": "邮件没有发出。",
-    "refund in_review": "退款申请已提交审核，有结果我会告诉你。",
-    "refund ok": "审核通过，已退款 {yuan} 元。",
-    "refund rejected": "很抱歉，退款没有通过审核。",
-    "refund unknown": "无法确定退款是否成功，工作人员会核实。",
-    "refund error": "无法退款：金额至少 0.01 元，最多两位小数。",
-    "refund": "没有退款。",
-}
+_ENGLISH, _CHINESE = ({k: v[each] for k, v in TABLE["script"].items()} for each in ("en", "zh"))
 _TO = "zhangsan@example.com"
 _ORDER = re.compile(r"(?i)(?:(?<![a-z])([a-z])-|(?:order|订单号?)\W{0,3})(\d+)")
 _NUMBER = r"(?<![\d.-])(\d[\d,]{0,11}(?:\.\d+)?|\.\d+)"

@@ -1,16 +1,20 @@
 """The demo in a terminal, which also plays the part of the browser."""
 
+import locale
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
+from typing import Literal
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import Conversation, InvalidAnswerError
-from agentkit._messages import readable, signed_status
+from agentkit._messages import signed_status, without_edit_notice
 from agentkit._text import describe, printable
+from agentkit._words import say
 from agentkit.demo._assistant import build_assistant
 from agentkit.demo._script import terminal_reply
 from agentkit.hitl import Answer, PendingCall, Turn, ask_in_terminal
@@ -21,33 +25,53 @@ _REQUEST = "查一下张三的订单，看看我这边几点了，再发邮件�
 _LOCAL_TIME = {"name": "get_local_time", "description": "Read the clock on the user's device."}
 
 
+def _language() -> Literal["en", "zh"]:
+    """Windows sets no variable, and calls its locale "Chinese (Simplified)_China"."""
+    name = os.getenv("LC_ALL") or os.getenv("LANG") or locale.getlocale()[0] or ""
+    return "zh" if name.lower().startswith(("zh", "chinese")) else "en"
+
+
+def worded(key: str, **values: object) -> str:
+    return say(key, _language(), **values)
+
+
+def _new_chat(model: BaseChatModel) -> Conversation:
+    agent = build_assistant(model, InMemorySaver(), language=_language())
+    return Conversation(agent, "demo", language=_language())
+
+
 def play_script() -> int:
     model = ScriptedModel([terminal_reply], repeat=True)
-    chat = Conversation(build_assistant(model, InMemorySaver()), "demo")
-    print(f"\nYou: {_REQUEST}")
+    chat = _new_chat(model)
+    print(f"\n{worded('demo.you')}{_REQUEST}")
     _show_audit(_take_turn(chat, _REQUEST))
     return 0
 
 
 def chat_freely(model: BaseChatModel) -> int:
     """Chat until input ends. Returns the exit status: 1 if the last message failed."""
-    chat = Conversation(build_assistant(model, InMemorySaver()), "demo")
-    print(f"Try: {_REQUEST}\nType 'exit' to leave and see the audit trail.")
+    chat = _new_chat(model)
+    print(worded("demo.try", request=_REQUEST))
     answered = True
     for text in _typed_messages():
         try:
             _take_turn(chat, text)
             answered = True
         except Exception as error:  # any provider's, and the chat goes on
-            print(printable(f"\nThat failed. {describe(error)}"))
+            print(printable("\n" + worded("demo.failed", error=describe(error))))
             answered = False
     _show_audit(chat.cancel())
     return 0 if answered else 1
 
 
 def _typed_messages() -> Iterator[str]:
+    prompt = "\n" + worded("demo.you")
     with suppress(EOFError):
-        while (text := input("\nYou: ").strip()).casefold() not in ("exit", "quit", "退出"):
+        while (text := input(prompt).strip()).casefold() not in (
+            "exit",
+            "quit",
+            "退出",
+        ):
             if text:
                 yield text
 
@@ -55,22 +79,23 @@ def _typed_messages() -> Iterator[str]:
 def _take_turn(chat: Conversation, text: str) -> Turn:
     turn = _show(chat.stream_send(text, client_tools=[_LOCAL_TIME]))
     while turn.pending:
-        print(f"\nPaused for: {', '.join(f'{c.name} ({c.kind})' for c in turn.pending)}")
+        calls = ", ".join(f"{call.name} ({call.kind})" for call in turn.pending)
+        print("\n" + worded("demo.paused", calls=calls))
         try:
             turn = _show(chat.stream_resume(*map(_answer, turn.pending)))
         except InvalidAnswerError as error:
             print(printable(str(error)))
         except EOFError:
-            print("\nInput ended, so nothing is approved. Cancelling the open calls.")
+            print("\n" + worded("demo.input_ended"))
             return chat.cancel()
     return turn
 
 
 def _answer(call: PendingCall) -> Answer:
     if call.kind == "client_tool":
-        print(f"Running {call.name} here, as a browser would.")
+        print(worded("demo.running", name=call.name))
         return call.result(datetime.now().astimezone().strftime("%H:%M (UTC%z)"))
-    return ask_in_terminal(call, by="you")
+    return ask_in_terminal(call, by="you", language=_language())
 
 
 def _show(stream: Iterable[BaseMessage | Turn]) -> Turn:
@@ -78,17 +103,18 @@ def _show(stream: Iterable[BaseMessage | Turn]) -> Turn:
     for item in stream:
         if isinstance(item, AIMessage):
             if item.text:
-                print(("" if speaking else "\nAgent: ") + printable(item.text), end="", flush=True)
+                start = "" if speaking else "\n" + worded("demo.agent")
+                print(start + printable(item.text), end="", flush=True)
                 speaking = True
             continue
         print(end="\n" if speaking else "")
         speaking = False
         if isinstance(item, Turn):
             return item
-        result = signed_status(item) or readable(item).text  # with a status, it is for the model
+        result = signed_status(item) or without_edit_notice(item)  # ours are for the model
         print(printable(f"  {item.name} -> {' '.join(result.split())}"))
     raise RuntimeError("The stream ended without a turn.")
 
 
 def _show_audit(turn: Turn) -> None:
-    print(f"\nAudit trail\n{audit_table(turn.state.get('audit', []))}")
+    print(f"\n{worded('demo.audit')}\n{audit_table(turn.state.get('audit', []))}")

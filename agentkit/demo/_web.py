@@ -14,6 +14,7 @@ from agentkit._errors import missing_extra
 from agentkit._upstream import Graph
 from agentkit.demo._assistant import STAFF, build_assistant
 from agentkit.demo._script import web_reply
+from agentkit.demo._terminal import worded
 from agentkit.testing import ScriptedModel
 
 try:
@@ -24,6 +25,7 @@ try:
     from langgraph.checkpoint.sqlite import SqliteSaver
 
     from agentkit.server import agui_router, inbox_router
+    from agentkit.server._inbox.router import page_file
 except ImportError as error:
     raise missing_extra("The web demo", "server") from error
 
@@ -42,7 +44,7 @@ def serve(model: BaseChatModel | None, port: int, folder: Path) -> None:
         model = model or ScriptedModel([web_reply], repeat=True)
         app = build_app(build_assistant(model, saver, on_the_web=True), ledger)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        print(f"Open {address} (Ctrl+C stops it). Threads are kept in {folder}.", flush=True)
+        print(worded("demo.open", address=address, folder=folder), flush=True)
         uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 
 
@@ -69,7 +71,7 @@ def build_app(agent: Graph, ledger: Ledger) -> FastAPI:
     for name, every in zip(STAFF, (_SECONDS_BETWEEN_SWEEPS, None), strict=True):
         router = inbox_router(inbox, identify=_as(name), path=f"/inbox/{name}", sweep_every=every)
         app.include_router(router)
-    app.mount("/shared", StaticFiles(directory=Path(__file__).parents[1] / "server/page"))
+    app.get("/shared/{name}")(page_file)
     app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
     return app
 

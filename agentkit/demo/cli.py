@@ -10,7 +10,7 @@ from langchain.chat_models import init_chat_model
 from langchain_core.language_models import BaseChatModel
 
 from agentkit._text import printable
-from agentkit.demo._terminal import chat_freely, play_script
+from agentkit.demo._terminal import chat_freely, play_script, worded
 from agentkit.tongyi import chat_tongyi, find_api_key
 
 
@@ -59,9 +59,9 @@ def _serve(model: BaseChatModel | None, port: int, folder: Path) -> int:
 
 def _choose_model(name: str | None) -> BaseChatModel | None:
     if not (name := name or (find_api_key() and "qwen-max")):
-        print("No DASHSCOPE_API_KEY was found, so this runs offline on a scripted model.")
+        print(worded("demo.offline"))
         return None
     is_qwen = name.casefold().startswith("qwen")
     model = chat_tongyi(name) if is_qwen else init_chat_model(name)
-    print(f"Chatting with Qwen ({name})." if is_qwen else f"Chatting with {name}.")
+    print(worded("demo.model", name=f"Qwen ({name})" if is_qwen else name))
     return model

@@ -9,6 +9,7 @@ from agentkit._errors import AgentConfigError, NotAllowedError
 from agentkit._ledger import sql
 from agentkit._messages import message_in, users_messages
 from agentkit._text import shorten
+from agentkit._words import say
 from agentkit.hitl._view import ThreadView
 
 
@@ -49,10 +50,7 @@ def _proposed_in(messages: Sequence[BaseMessage]) -> list[tuple[str, object]]:
 def refuse_past_an_effect(view: ThreadView, dropped: list[BaseMessage]) -> None:
     """It may block."""
     if name := next(_effects(view, dropped), None):
-        raise NotAllowedError(
-            f"An approved call to {name!r} has run since that message, or may have, so nothing "
-            "was dropped. Send a new message instead."
-        )
+        raise NotAllowedError(say("error.past_an_effect", view.store.language, name=name))
 
 
 def _effects(view: ThreadView, dropped: list[BaseMessage]) -> Iterator[str]:

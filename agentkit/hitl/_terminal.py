@@ -2,8 +2,11 @@
 
 import textwrap
 import unicodedata
+from typing import Literal
 
+from agentkit._options import require
 from agentkit._text import json_or, printable, to_json
+from agentkit._words import LANGUAGES, say
 from agentkit.hitl._types import Answer, PendingCall, own_description
 
 # The first word of each is the one that the prompt shows.
@@ -15,8 +18,15 @@ _WORDS = {
 }
 
 
-def ask_in_terminal(call: PendingCall, *, by: str | None = None) -> Answer:
+def ask_in_terminal(
+    call: PendingCall, *, by: str | None = None, language: Literal["en", "zh"] = "en"
+) -> Answer:
     """Show a pending call and read its answer from standard input, asking until it is clear.
+
+    Args:
+        call: The question.
+        by: Names the reviewer in the audit.
+        language: That of the prompts. Answers are understood in both.
 
     Raises:
         EOFError: Input ended with no answer. The question stays open.
@@ -27,14 +37,18 @@ def ask_in_terminal(call: PendingCall, *, by: str | None = None) -> Answer:
             turn = chat.resume(*(ask_in_terminal(call, by="li") for call in turn.pending))
         ```
     """
+    require(language in LANGUAGES, "ask_in_terminal's language", '"en" or "zh"')
+    name = to_json(call.name)
     if call.kind == "approval":
-        _show(f"Approval needed: {to_json(call.name)}", own_description(call), to_json(call.args))
-        return _decide(call, by)
+        _show(
+            say("terminal.approval", language, name=name), own_description(call), to_json(call.args)
+        )
+        return _decide(call, by, language)
     if call.kind == "interrupt":
-        _show(f"Question from {to_json(call.name)}", to_json(call.value))
-        return call.answer(json_or(text := _read_something("Answer (JSON or text): "), text))
-    _show(f"Client tool: {to_json(call.name)}", to_json(call.args))
-    text = _read_something("Result (JSON or text; start with ! for an error): ")
+        _show(say("terminal.question", language, name=name), to_json(call.value))
+        return call.answer(json_or(text := _read_something(say("terminal.answer", language)), text))
+    _show(say("terminal.client_tool", language, name=name), to_json(call.args))
+    text = _read_something(say("terminal.result", language))
     return call.error(text[1:].strip()) if text[0] in "!！" else call.result(json_or(text, text))
 
 
@@ -43,29 +57,30 @@ def _show(title: str, *details: str) -> None:
     print(printable("\n".join([title, *(textwrap.indent(d, "  | ") for d in details if d)])))
 
 
-def _decide(call: PendingCall, by: str | None) -> Answer:
-    menu = ", ".join(f"{_WORDS[decision][0]} = {decision}" for decision in call.allowed_decisions)
+def _decide(call: PendingCall, by: str | None, language: str) -> Answer:
+    named = {each: say(f"decision.{each}", language) for each in call.allowed_decisions}
+    menu = ", ".join(f"{_WORDS[decision][0]} = {name}" for decision, name in named.items())
     while True:
         typed = unicodedata.normalize("NFKC", _read(f"{menu}: ")).casefold().rstrip(".!。 ")
         match next((d for d in call.allowed_decisions if typed in _WORDS[d]), None):
             case "approve":
                 return call.approve(by=by)
             case "reject":
-                return call.reject(_reason(), by=by)
+                return call.reject(_reason(language), by=by)
             case "respond":
-                return call.respond(_read_something("Reply in the tool's place: "), by=by)
+                return call.respond(_read_something(say("terminal.reply", language)), by=by)
             case "edit":
-                changes = json_or(_read("Arguments to change, as a JSON object: "))
+                changes = json_or(_read(say("terminal.changes", language)))
                 if isinstance(changes, dict):
                     return call.edit({**call.args, **changes}, by=by)
-                print('That is not a JSON object. An example: {"amount": 5}')
+                print(say("terminal.not_an_object", language))
             case _:
-                print("Please type one of these.")
+                print(say("terminal.unclear", language))
 
 
-def _reason() -> str | None:
+def _reason(language: str) -> str | None:
     try:
-        return _read("Reason (optional): ") or None
+        return _read(say("terminal.reason", language)) or None
     except EOFError:
         return None
 

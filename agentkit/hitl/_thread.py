@@ -27,6 +27,7 @@ from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, Wait, blocking, either
 from agentkit._text import explain, shorten
 from agentkit._upstream import Graph
+from agentkit._words import say
 from agentkit.hitl import _endings as endings
 from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
 from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from
@@ -93,8 +94,7 @@ class Thread:
         if late := [p for p in view.answered if p.id in ids and p.question.status == "expired"]:
             yield from self.proceed(view)
             raise StaleAnswerError(
-                f"The deadline for {late[0].call.name!r} has passed, so the call was closed as "
-                "expired. No answer in this batch was used; recover() returns the thread as it is."
+                say("error.expired", self.store.language, name=late[0].call.name)
             )
         return (yield from self.answer(view, answers)).turn()
 
@@ -112,7 +112,7 @@ class Thread:
         def withdraw(record: CallRecord) -> None:
             record.cancel()
             if not record.for_staff or record.for_staff.status != "withdrawn":
-                raise StaleAnswerError(f"It is too late to withdraw the call to {record.name!r}.")
+                raise StaleAnswerError(say("error.too_late", self.store.language, name=record.name))
 
         view = yield from self.hold()
         reviews = (
@@ -120,10 +120,8 @@ class Thread:
         )
         record = next((r for r, q in reviews if q and review_id in (q.id, q.current_id)), None)
         if record is None:
-            raise StaleAnswerError(
-                f"Review {shorten(repr(review_id), 80)} cannot be withdrawn: it has ended, or was "
-                "never on this thread."
-            )
+            shown = shorten(repr(review_id), 80)
+            raise StaleAnswerError(say("error.no_review", self.store.language, id=shown))
         yield from self.mark()
         record = yield blocking(self.store.change, record, withdraw)
         if record.undelivered and record.undelivered.delivery_id not in view.delivery_ids:
@@ -148,15 +146,10 @@ class Thread:
         view = yield from self.hold()
         for record in self.store.matching(lambda record: record.is_live):
             if record.is_started or (record.unknown and record.unknown.is_open):
-                raise NotAllowedError(
-                    f"The outcome of a call to {record.name!r} on this thread is unknown, so "
-                    "nothing was deleted. Call recover(), then Inbox.resolve() if it still is."
-                )
+                text = say("error.delete_unknown", self.store.language, name=record.name)
+                raise NotAllowedError(text)
         if not (yield from send_unsent(endings.layers_of(self.agent), view.top.values)):
-            raise NotAllowedError(
-                "The audit's sink has yet to take some of this thread's entries, so nothing was "
-                "deleted. Try again when it works."
-            )
+            raise NotAllowedError(say("error.delete_unsent", self.store.language))
         yield from self._intend("delete")
         yield from self._erase(view)
 
@@ -168,7 +161,7 @@ class Thread:
             for question in record.questions:
                 question.is_remembered = False
 
-        yield from self.store.acquire(f"Thread {self.id!r}")
+        yield from self.store.acquire()
         named = [each for each in (yield from self._remembered()) if name in (None, each.name)]
         yield blocking(self.store.change_all, [(each, forget) for each in named])
 
@@ -201,7 +194,7 @@ class Thread:
         return view
 
     def hold(self, *, force: bool = False) -> Steps[ThreadView]:
-        yield from self.store.acquire(f"Thread {self.id!r}", force=force)
+        yield from self.store.acquire(force=force)
         return (yield from self.take_over(force=force))
 
     def take_over(self, *, force: bool = False) -> Steps[ThreadView]:
@@ -313,19 +306,21 @@ class Thread:
 
     def _accepting(self, view: ThreadView, pause: Pause, answer: Answer) -> Change:
         """Checks the answer at once, so that nothing runs if any of a batch is refused."""
-        accepted, kind = deepcopy(pause.question), pause.call.kind
+        accepted, kind, language = deepcopy(pause.question), pause.call.kind, self.store.language
         if answer.kind != kind:
-            raise invalid_answer(accepted, f"its kind is {kind!r}, so use {_METHODS[kind]}")
+            raise invalid_answer(
+                accepted, f"its kind is {kind!r}, so use {_METHODS[kind]}", language
+            )
         accepted.accept(read_answer(accepted, answer.value, self.store))
         if accepted.status == "approved" and (accepted.asker or accepted.edit is not None):
             try:
                 DeployedRule(accepted, view, self.context).check(accepted)
             except InvalidArguments as problem:
-                raise invalid_answer(accepted, problem) from None
+                raise invalid_answer(accepted, problem, language) from None
 
         def accept(record: CallRecord) -> None:
             if record.open_question != pause.question:
-                raise StaleAnswerError(f"The call to {pause.call.name!r} has just been answered.")
+                raise StaleAnswerError(say("error.just_answered", language, name=pause.call.name))
             record.questions[record.questions.index(pause.question)] = accepted
 
         return accept
@@ -430,9 +425,8 @@ class Thread:
             refused = (p for p in (yield from self.view()).answered if p.question.is_positional)
             reopen: Change = lambda record: record.questions[-1].reopen()  # noqa: E731
             yield blocking(self.store.change_all, [(p.record, reopen) for p in refused])
-            raise InvalidAnswerError(
-                f"An answer was refused, and its question is still open: {explain(error)}"
-            ) from None
+            text = say("error.refused_answer", self.store.language, problem=explain(error))
+            raise InvalidAnswerError(text) from None
         except Exception as error:
             if is_refused_request(error):  # so no sweep sends it again
                 yield from self._rest((yield from self.view()))
@@ -441,7 +435,7 @@ class Thread:
             raise run.failure
         # An earlier answer's trouble is no fault of those just given, which have taken effect.
         if reasons := [why for key, why in run.obstacles.items() if not deliver or key in deliver]:
-            raise could_not_run(reasons[0])
+            raise could_not_run(reasons[0], self.store.language)
         if finished := upstream.finished_state(self.agent, output, self._saver.written):
             return ThreadView(
                 GraphState(self.agent, finished), self.store, {}
@@ -530,8 +524,7 @@ class Thread:
 def refuse_if_with_staff(view: ThreadView) -> None:
     if waiting := view.with_staff:
         raise NotAllowedError(
-            f"The call to {waiting[0].call.name!r} is waiting for staff, so the message was not "
-            "sent and nothing was cancelled. Send it again after their decision."
+            say("error.with_staff", view.store.language, name=waiting[0].call.name)
         )
 
 
@@ -541,20 +534,16 @@ def _match(view: ThreadView, answers: Answers) -> list[tuple[Pause, Answer]]:
             "resume() takes one or more answers made by pending calls, as in "
             "resume(call.approve()) or resume(*answers)."
         )
-    pauses = {pause.id: pause for pause in view.unanswered}
+    pauses, language = {pause.id: pause for pause in view.unanswered}, view.store.language
     reviews = (record.for_staff for record in list(view.store.records.values()))
     with_staff = {key: q for q in reviews if q and q.is_open for key in (q.id, q.current_id)}
     by_id: dict[str, Answer] = {}
     for answer in answers:
         if review := with_staff.get(answer.id):
-            name = review.asked["name"]
-            raise NotAllowedError(f"Staff decide the call to {name!r}, through Inbox.decide().")
+            raise NotAllowedError(say("error.for_staff", language, name=review.asked["name"]))
         if answer.id not in pauses:
-            raise StaleAnswerError(
-                f"Question {shorten(repr(answer.id), 80)} is not open on this thread: it has been "
-                "answered or closed, or was never asked here. pending() lists the open ones."
-            )
+            raise StaleAnswerError(say("error.not_open", language, id=shorten(repr(answer.id), 80)))
         if by_id.setdefault(answer.id, answer) != answer:
             name = pauses[answer.id].call.name
-            raise InvalidAnswerError(f"The call to {name!r} got two different answers. Give one.")
+            raise InvalidAnswerError(say("error.two_answers", language, name=name))
     return [(pauses[answer.id], answer) for answer in by_id.values()]

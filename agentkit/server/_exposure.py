@@ -7,9 +7,11 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit import _marks as marks
-from agentkit._messages import readable, reasoning_in, signed_status
+from agentkit._calls.call import CANCELLED_OPEN, CUT_SHORT
+from agentkit._messages import reasoning_in, signed_status, without_edit_notice
 from agentkit._text import plain, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
+from agentkit._words import say
 from agentkit.hitl._view import ThreadView
 
 _MAX_RESULT_CHARACTERS = 65_536
@@ -17,20 +19,20 @@ _MAX_RESULT_CHARACTERS = 65_536
 _SAYS_THAT_IT_RAN = {"name", "id", "tool_call_id", "kind", "type", "status", "time", "decision"}
 # What staff write is for the model. These do not say who refused, as the user may have done
 # so after staff approved.
-_NOT_APPROVED = "This call was not approved. It did not run."
 _INSTEAD_OF_NOTES = {
-    "reject": _NOT_APPROVED,
-    "respond": "A person answered in this call's place. It did not run.",
-    "resolve": "Staff have checked what came of this call.",
+    "reject": "result.not_approved",
+    "respond": "result.responded",
+    "resolve": "result.resolved",
 }
-WITH_STAFF = "Waiting for review by staff. It has not run."
-# By status, for the results in which the pack tells the model what to do next.
+# By status, for the results that the pack has written for the model.
 _ENDINGS = {
-    "in_review": WITH_STAFF,
-    "unknown": "It is not known whether this call took effect. It has to be checked.",
-    "denied": "This call is not allowed. It did not run.",
-    "refused": "This call was refused. It did not run.",
-    "ok": "This call ran, but its result is not available.",
+    "in_review": "result.in_review",
+    "unknown": "result.unknown",
+    "denied": "result.denied",
+    "refused": "result.refused",
+    "ok": "result.unavailable",
+    "expired": "result.expired",
+    "cancelled": "result.cancelled",
 }
 
 
@@ -50,28 +52,26 @@ class Exposure:
     accepted_media: Collection[str] = ()
     allows_rewind: bool = False
     progress: bool = False
+    language: str | None = None
 
     def text_of(self, message: BaseMessage) -> str:
         """A message's text, without what is meant for the model, or an exception."""
-        if plainly := _instead_of_note(message.response_metadata.get(marks.OUTCOME)):
-            return plainly
+        if key := _instead_of_note(message.response_metadata.get(marks.OUTCOME)):
+            return say(key, self.language)
         if is_a_rejection(message):
-            return f"{_NOT_APPROVED} {reason_in(message)}".rstrip()
-        if marks.OWN_WORDS in message.response_metadata and signed_status(message) in _ENDINGS:
-            return _ENDINGS[str(signed_status(message))]
-        text = str(readable(message).text)
-        # By its mark, as a tool could write these words.
-        if marks.EDITED in message.response_metadata:
-            text = text.split("\n\nTool response:", 1)[-1].removeprefix("\n")
+            return f"{say('result.not_approved', self.language)} {reason_in(message)}".rstrip()
+        if marks.OWN_WORDS in message.response_metadata and (key := _ending_of(message)):
+            return say(key, self.language)
+        text = without_edit_notice(message)
         if self.errors:
             return text
         if isinstance(message, ToolMessage) and _may_quote_an_exception(message):
-            return "The tool failed."
-        return "The model call failed." if quotes_a_model_failure(text) else text
+            return say("result.tool_failed", self.language)
+        return say("result.model_failed", self.language) if quotes_a_model_failure(text) else text
 
     def result_of(self, tool: str | None, message: ToolMessage) -> str:
         if tool in self.hidden_tools:
-            return "The result is not shown."
+            return say("result.hidden", self.language)
         return shorten(self.text_of(message), _MAX_RESULT_CHARACTERS)
 
     def reasoning_of(self, message: AIMessage) -> str:
@@ -79,7 +79,7 @@ class Exposure:
 
     def state_of(self, values: Mapping[str, Any]) -> dict[str, Any]:
         shown = (key for key in self.state_keys if key in values)
-        return {key: self.masked(_without_staff_notes(plain(values[key]))) for key in shown}
+        return {key: self.masked(self._without_staff_notes(plain(values[key]))) for key in shown}
 
     def masked(self, data: Any) -> Any:
         """Plain data without the arguments and results of hidden tools, wherever they are in it."""
@@ -92,6 +92,19 @@ class Exposure:
             return kept | ({"args": {}} if "args" in data else {})
         return {key: self.masked(part) for key, part in data.items()}
 
+    def _without_staff_notes(self, state: Any) -> Any:
+        """Finds audit entries and messages anywhere in plain data."""
+        if isinstance(state, list):
+            return [self._without_staff_notes(part) for part in state]
+        if not isinstance(state, dict):
+            return state
+        metadata = state.get("response_metadata")
+        outcome = metadata.get(marks.OUTCOME) if isinstance(metadata, dict) else state
+        if instead := _instead_of_note(outcome):
+            fixed = say(instead, self.language)
+            return state | {key: fixed for key in ("content", "result", "error") if state.get(key)}
+        return {key: self._without_staff_notes(part) for key, part in state.items()}
+
 
 def is_a_rejection(message: BaseMessage) -> bool:
     """At LangChain's own approval too, which leaves no status."""
@@ -100,6 +113,15 @@ def is_a_rejection(message: BaseMessage) -> bool:
 
 def reason_in(rejection: BaseMessage) -> str:
     return rejection.text.partition(" with reason: ")[2]
+
+
+def _ending_of(result: BaseMessage) -> str | None:
+    status = str(signed_status(result))
+    if status == "error" and result.text.endswith(CUT_SHORT):
+        return "result.cut_short"
+    if status == "cancelled" and result.text == CANCELLED_OPEN:
+        return "result.cancelled_open"
+    return _ENDINGS.get(status)
 
 
 def _may_quote_an_exception(message: ToolMessage) -> bool:
@@ -111,19 +133,6 @@ def _may_quote_an_exception(message: ToolMessage) -> bool:
 
 
 def _instead_of_note(outcome: Any) -> str | None:
-    """What to show in the place of a result that may quote staff."""
+    """The key of what to show in the place of a result that may quote staff."""
     is_staffs = isinstance(outcome, dict) and "review_id" in outcome
     return _INSTEAD_OF_NOTES.get(outcome.get("decision")) if is_staffs else None
-
-
-def _without_staff_notes(state: Any) -> Any:
-    """Finds audit entries and messages anywhere in plain data."""
-    if isinstance(state, list):
-        return [_without_staff_notes(part) for part in state]
-    if not isinstance(state, dict):
-        return state
-    metadata = state.get("response_metadata")
-    outcome = metadata.get(marks.OUTCOME) if isinstance(metadata, dict) else state
-    if fixed := _instead_of_note(outcome):
-        return state | {key: fixed for key in ("content", "result", "error") if state.get(key)}
-    return {key: _without_staff_notes(part) for key, part in state.items()}

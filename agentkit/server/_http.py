@@ -20,6 +20,7 @@ from agentkit._errors import AgentConfigError
 from agentkit._steps import T
 from agentkit._text import explain, shorten
 from agentkit._upstream import NO_THREAD
+from agentkit._words import say
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_VALUES = 500_000
@@ -33,7 +34,7 @@ Model = TypeVar("Model", bound=BaseModel)
 async def identity_of(identify: Identify, request: Request) -> str:
     identity = await call_with(identify, request)
     if identity is None or identity == "":
-        raise HTTPException(401, "Sign in first.")
+        raise HTTPException(401, say("route.sign_in", language_of(request)))
     if not isinstance(identity, str):
         raise AgentConfigError(f"identify and tenant return text or None, not {type(identity)}.")
     return identity
@@ -58,7 +59,7 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     media_type = request.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise HTTPException(415, "Send the request as Content-Type: application/json.")
-    too_large = HTTPException(413, f"The request is over the limit of {limit:,} bytes.")
+    too_large = HTTPException(413, say("route.too_large", language_of(request), limit=limit))
     stated = request.headers.get("content-length", "")
     if stated.isdecimal() and float(stated) > limit:
         raise too_large

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from ... import _marks as marks
 from ... import _upstream as upstream
+from ..._calls.call import current_language
 from ..._calls.inner_models import ModelCall, watch_all_models
 from ..._errors import AgentKitError
 from ..._messages import error_message, holds_data, reasoning_in, signed_status, with_call_ids
@@ -25,6 +26,7 @@ from ..._refusals import is_signed_thought
 from ..._steps import Steps, blocking
 from ..._text import json_or, plain, shorten, to_json
 from ..._upstream import PRIVATE, latest
+from ..._words import say
 from ._detection import Span, detect_pii
 from ._structured import validated
 
@@ -163,7 +165,7 @@ class PIIRedactionMiddleware(WrapsModelCalls):
                 return ModelResponse([reply, *errors])
             told: list[Any] = errors or [HumanMessage(text)]
             asking = asking.override(messages=[*asking.messages, reply, *told])
-        return refuse_model_call(request, "Stopped: the model kept miscopying a placeholder.")
+        return refuse_model_call(request, say("guard.placeholder", current_language()))
 
 
 def _redacted(prompt: Sequence[BaseMessage], placeholders: "_Placeholders") -> list[BaseMessage]:

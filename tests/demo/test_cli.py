@@ -18,7 +18,7 @@ def demo(tmp_path):
             [sys.executable, "-m", "agentkit", "demo", *options],
             input=typed,
             cwd=tmp_path,
-            env={**os.environ, "PYTHONIOENCODING": "utf-8", **variables},
+            env={**os.environ, "PYTHONIOENCODING": "utf-8", "LC_ALL": "C.UTF-8", **variables},
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -44,6 +44,12 @@ def test_offline_it_plays_the_script(demo, typed, in_audit, sent):
     assert "get_local_time (client_tool), send_email (approval)" in story
     assert in_audit in audit
     assert ("已发送给" in done.stdout) == sent
+
+
+def test_it_follows_the_terminals_language(demo):
+    shown = demo("批准\n", LC_ALL="zh_CN.UTF-8").stdout
+    for words in ("离线演示", "需要批准", "y = 批准", "助手：", "已发送给", "审计记录"):
+        assert words in shown
 
 
 def test_it_runs_on_a_console_with_no_chinese(demo):

@@ -99,7 +99,7 @@ async function send(message, { cancelling = [] } = {}) {
     if (!isHeldUp()) return say(words.notSent, null, detail);
   }
   const shown = openInterrupts().map(({ id }) => id);
-  say(words.decideFirst, button(words.cancelAndSend(shown.length), () => box.sendTyped({ cancelling: shown })));
+  say(words.decideFirst, button(shown.length > 1 ? words.cancelAllAndSend(shown.length) : words.cancelAndSend, () => box.sendTyped({ cancelling: shown })));
 }
 
 async function answer(entry) {

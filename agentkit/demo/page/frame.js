@@ -12,7 +12,7 @@ export function drawFrame(send) {
   for (const each of document.querySelectorAll("[data-words]")) each.textContent = words[each.dataset.words];
   Object.assign($("#composer").text, { ariaLabel: words.message, placeholder: words.placeholder });
   const idea = ([label, text, what]) => h("li", {}, button(label, () => send(text)), h("span", {}, what));
-  fill($("#ideas"), Object.values(ideas).map(idea));
+  fill($("#ideas"), ideas.map(idea));
   fill($("#people"), actAs());
   $("#more").onclick = () => {
     const isOpen = document.body.classList.toggle("side-open");

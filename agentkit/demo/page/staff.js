@@ -17,7 +17,8 @@ export function showReviews(reviews, asking, ask, withdraw) {
   const items = reviews.map((review) => ({ ...review, isAsking: review.id === asking }));
   const wasAsking = $("#staff .confirm");
   list($("#staff"), items, ({ id, name, args: { reason, ...args }, edited, status, verdict, waitingFor, heldBy, canWithdraw, isAsking }) => {
-    const standing = verdict ? (verdicts[verdict] ?? verdicts.resolved) : words[status](waitingFor.map((role) => roles[role]));
+    const awaited = status === "open" ? words.open(waitingFor.map((role) => roles[role]).join(words.and)) : words.unknown;
+  const standing = verdict ? (verdicts[verdict] ?? verdicts.resolved) : awaited;
     const actions = isAsking
       ? [h("strong", {}, words.withdrawing), button(words.keep, () => ask()), button(words.withdrawNow, () => withdraw(id))]
       : [actAs(status === "unknown" ? undefined : waitingFor), canWithdraw && button(words.withdraw, () => ask(id))];

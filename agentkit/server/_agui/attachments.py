@@ -11,6 +11,7 @@ import ag_ui.core as ui
 from langchain_core.messages import HumanMessage
 
 from agentkit._messages import MEDIA_BLOCKS
+from agentkit._words import say
 
 MAX_ATTACHMENT_BYTES = 50_000_000
 MAX_ATTACHMENTS = 10
@@ -21,46 +22,48 @@ _MEDIA_TYPE = re.compile(r"[a-z0-9.+-]{1,64}/[a-z0-9.+-]{1,100}")
 _DATA_URL = re.compile(r"data:([^;,]{1,200})[^,]{0,200};base64,")
 
 
-def users_message(sent: ui.UserMessage, accepted: Collection[str]) -> HumanMessage | None:
+def users_message(
+    sent: ui.UserMessage, accepted: Collection[str], language: str | None
+) -> HumanMessage | None:
     text, parts = text_in(sent), [] if isinstance(sent.content, str) else sent.content
     blocks: list[Any] = []
     refused = []
     for number, part in enumerate(part for part in parts if part.type != "text"):
         if number == MAX_ATTACHMENTS:
-            refused.append(f"a message can have {MAX_ATTACHMENTS} attachments")
+            refused.append(say("attachment.too_many", language, limit=MAX_ATTACHMENTS))
             break
         try:
-            blocks.append(_block(part, accepted))
+            blocks.append(_block(part, accepted, language))
         except ValueError as why:
             refused.append(str(why))
     if not (text.strip() or blocks or refused):
         return None
     said = [{"type": "text", "text": text}] if text.strip() else []
-    content = said + blocks if blocks else text if said else "(an attachment that was left out)"
+    content = said + blocks if blocks else text if said else say("attachment.stand_in", language)
     notes = {_REFUSED_KEY: list(dict.fromkeys(refused))} if refused else {}
     return HumanMessage(content, id=sent.id, response_metadata=notes)
 
 
-def _block(part: Any, accepted: Collection[str]) -> dict[str, Any]:
+def _block(part: Any, accepted: Collection[str], language: str | None) -> dict[str, Any]:
     if not accepted:
-        raise ValueError("this chat takes text only")
+        raise ValueError(say("attachment.text_only", language))
     data, kind = part.source.value, part.source.mime_type
     if url := _DATA_URL.match(data):
         data, kind = data[url.end() :], url[1]
     elif part.source.type != "data":
-        raise ValueError("links are not opened, so attach the file itself")
+        raise ValueError(say("attachment.link", language))
     kind = (kind or "").partition(";")[0].strip().lower()
     if not _MEDIA_TYPE.fullmatch(kind) or not any(fnmatchcase(kind, each) for each in accepted):
-        raise ValueError(f"this chat takes only {', '.join(accepted)}")
+        raise ValueError(say("attachment.wrong_type", language, kinds=", ".join(accepted)))
     data = data.replace("\r", "").replace("\n", "")
     if len(data) * 3 // 4 > MAX_ATTACHMENT_BYTES:
-        raise ValueError(f"the limit is {MAX_ATTACHMENT_BYTES // 10**6} MB each")
+        raise ValueError(say("attachment.too_large", language, limit=MAX_ATTACHMENT_BYTES // 10**6))
     family = kind.partition("/")[0]
     block_type = family if family in MEDIA_BLOCKS else "file"
     with suppress(ValueError):
         if binascii.a2b_base64(data, strict_mode=True):
             return {"type": block_type, "base64": data, "mime_type": kind}
-    raise ValueError("it is empty, or is not base64")
+    raise ValueError(say("attachment.unreadable", language))
 
 
 def text_in(sent: ui.UserMessage | ui.ToolMessage) -> str:
@@ -68,14 +71,16 @@ def text_in(sent: ui.UserMessage | ui.ToolMessage) -> str:
     return parts if isinstance(parts, str) else "".join(p.text for p in parts if p.type == "text")
 
 
-def shown_messages(message_id: str, message: HumanMessage, *, with_media: bool) -> Iterator[Any]:
+def shown_messages(
+    message_id: str, message: HumanMessage, language: str | None, *, with_media: bool
+) -> Iterator[Any]:
     """The user's message, and a notice of what was refused: no chat library shows a warning."""
     content: Any = message.content
     if not isinstance(content, str):  # `.text` would copy a long one twice
         content = _shown_parts(message) if with_media else message.text
     yield ui.UserMessage(id=message_id, content=content)
     if refused := message.response_metadata.get(_REFUSED_KEY):
-        text = f"An attachment was left out: {'; '.join(refused)}."
+        text = say("attachment.left_out", language, why="; ".join(refused))
         yield ui.AssistantMessage(id=f"{message.id}-refused", content=text)
 
 

@@ -8,10 +8,9 @@ import ag_ui.core as ui
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 
 from agentkit._text import to_json
+from agentkit._words import say
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript, reasoning_id, stand_in_id
-
-_DISCARDED = "This call was discarded. It did not run."
 
 
 class _Reply:
@@ -52,7 +51,8 @@ class LiveEvents:
                 if result := results.get(key):
                     yield _result_event(result.id, key, result.content)
                 else:
-                    yield _result_event(stand_in_id(key), key, _DISCARDED)
+                    text = say("result.discarded", self._exposure.language)
+                    yield _result_event(stand_in_id(key), key, text)
         replies = [m for m in snapshot.messages if isinstance(m, ui.AssistantMessage)]
         for reply in replies:
             for call in (c for c in reply.tool_calls or () if c.id in snapshot.to_run):

@@ -12,6 +12,7 @@ from agentkit._ledger import sql
 from agentkit._messages import users_messages
 from agentkit._text import shorten
 from agentkit._upstream import Graph
+from agentkit._words import say
 from agentkit.hitl import Answer
 from agentkit.hitl._conversation import checked_client_tools
 from agentkit.hitl._view import ThreadView
@@ -87,6 +88,7 @@ class Additions:
 
     def __init__(self, transcript: Transcript) -> None:
         self._run, self._transcript = transcript.request, transcript
+        self._language = transcript.exposure.language
         self.messages: list[HumanMessage] = []
         self.answers: list[Answer] = []
         self.warnings: list[str] = []
@@ -99,11 +101,8 @@ class Additions:
         self._read_results()
         self._read_messages()
         if uncovered and self.messages:
-            raise RefusedError(
-                f"Interrupt {uncovered[0]} is still open. Resolve or cancel it in `resume`, then "
-                "send the message again; a request with no new message lists what is open.",
-                "interrupt_open",
-            )
+            text = say("route.interrupt_open", self._language, id=uncovered[0])
+            raise RefusedError(text, "interrupt_open")
         # Abandoning ends the whole turn, which must not take an unanswered interrupt with it.
         self.abandons = self.abandons and not uncovered
 
@@ -121,7 +120,7 @@ class Additions:
                 self.answers.append(answer_to(question, entry.payload, self._transcript))
             else:
                 name = shorten(repr(entry.interrupt_id), 80)
-                self.warnings.append(f"Interrupt {name} is not open, so its answer was skipped.")
+                self.warnings.append(say("route.skipped", self._language, id=name))
         return [each for each in asked if each not in statuses]
 
     def _read_results(self) -> None:
@@ -153,13 +152,13 @@ class Additions:
         for message in (m for m in unknown.values() if m.id not in repeated):
             if not accepted:
                 self._warn_of_media(message)
-            if said := users_message(message, accepted):
+            if said := users_message(message, accepted, self._language):
                 self.messages.append(said)
 
     def _warn_of_media(self, message: ui.UserMessage | ui.ToolMessage) -> None:
         parts = () if isinstance(message.content, str) else message.content
         if dropped := sorted({part.type for part in parts} - {"text"}):
-            self.warnings.append(f"Only text is passed on; dropped: {', '.join(dropped)}.")
+            self.warnings.append(say("route.dropped", self._language, kinds=", ".join(dropped)))
 
 
 def _outcome_in(message: ui.ToolMessage) -> dict[str, str]:

@@ -15,17 +15,17 @@ from agentkit._ledger.store import Caller, ThreadStore
 from agentkit._options import read_names, require, seconds
 from agentkit._text import plain, shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
+from agentkit._words import say
 from agentkit.hitl._conversation import checked_state, checked_thread_id, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server import _http as http
 from agentkit.server._agui.request import MAX_BYTES_WITH_MEDIA, check_ids, parse
-from agentkit.server._agui.run import NOT_YOURS, Run
+from agentkit.server._agui.run import Run
 from agentkit.server._exposure import Exposure
 
 MAX_CONTEXT_CHARACTERS = 20_000
-_TOO_LATE = "It is too late to withdraw this: the call has started, or its review has ended."
 # Each shows that the agent has one of the pack's layers around its model calls.
 _LAYER_KEYS = ("client_tools", "pii_salt", "run_tokens")
 
@@ -138,15 +138,15 @@ def agui_router(
         if reviewId is not None or any(review["canWithdraw"] for review in reviews):
             thread = await open_thread(request, await caller_of(request), threadId)
             steps = thread.cancel() if reviewId is None else thread.withdraw(reviewId)
-            in_loop = await http.works_async(saver)
+            in_loop, language = await http.works_async(saver), thread.store.language
             try:
                 await (
                     acall(thread, steps) if in_loop else http.on_its_own_thread(call, thread, steps)
                 )
             except errors.ThreadBusyError:
-                raise HTTPException(409, "This thread is busy. Try again.") from None
+                raise HTTPException(409, say("route.withdraw_busy", language)) from None
             except errors.StaleAnswerError:
-                raise HTTPException(410, _TOO_LATE) from None
+                raise HTTPException(410, say("route.too_late", language)) from None
         return await list_reviews(request, response, threadId)
 
     return router
@@ -156,7 +156,7 @@ def _with_staff(store: ThreadStore, exposure: Exposure) -> dict[str, Any]:
     try:
         store.read()
     except errors.NotAllowedError:
-        raise HTTPException(403, NOT_YOURS) from None
+        raise HTTPException(403, say("route.not_yours", store.language)) from None
     live = store.matching(lambda record: record.for_staff)
     asked = sorted(((r.for_staff, r) for r in live if r.for_staff), key=lambda e: e[0].asked_at)
     awaited = [r.awaited.is_for_staff for r in store.records.values() if r.awaited]

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from uuid import UUID
 
@@ -21,6 +22,7 @@ from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, blocking, users_loop
 from agentkit._text import describe, plain, to_json
 from agentkit._upstream import Graph, backend_tools
+from agentkit._words import say
 from agentkit.hitl._running import acall, start_task, stream
 from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
 from agentkit.hitl._view import ThreadView
@@ -35,7 +37,6 @@ _NO_BUFFERING = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering":
 _SECONDS_BETWEEN_KEEP_ALIVES = 15
 _POLL_SECONDS = 0.25
 _MAX_WARNINGS = 10
-NOT_YOURS = "This thread belongs to someone else."
 
 
 class Run(StreamingResponse):
@@ -93,7 +94,7 @@ class Run(StreamingResponse):
                 items = stream(self._thread, self._steps())
                 await http.on_its_own_thread(list, map(self._show, items))
         except errors.NotAllowedError:  # from taking the thread, as the run reports its own
-            self._emit(ui.RunErrorEvent(code="not_allowed", message=NOT_YOURS))
+            self._emit(ui.RunErrorEvent(code="not_allowed", message=self._say("route.not_yours")))
         except Exception as error:
             self._emit(self._error_event(error))
         finally:
@@ -172,8 +173,7 @@ class Run(StreamingResponse):
 
     def _error_event(self, error: Exception, has_acted: bool = False) -> ui.RunErrorEvent:
         if isinstance(error, errors.ThreadBusyError):
-            text = "This thread is busy with another run. Try again when that has finished."
-            return ui.RunErrorEvent(code="thread_busy", message=text)
+            return ui.RunErrorEvent(code="thread_busy", message=self._say("route.busy"))
         if isinstance(error, errors.InvalidAnswerError | errors.StaleAnswerError):
             details = {"fields": fields} if (fields := getattr(error, "fields", None)) else None
             return ui.RunErrorEvent(code="invalid_answer", message=str(error), metadata=details)
@@ -181,21 +181,25 @@ class Run(StreamingResponse):
             return ui.RunErrorEvent(code=error.code, message=str(error))
         if not isinstance(error, GraphDrained):  # the client has gone
             logger.error("Run %r failed.", self._request.run_id, exc_info=error)
-        code, text = "run_failed", "The run failed. It can be tried again."
+        code, key = "run_failed", "route.failed"
         if is_refused_request(error):
-            code, text = "run_refused", "The model's service refused this turn. Say something else."
+            code, key = "run_refused", "route.refused"
         elif getattr(error, "retry_in", None) is not None:
-            text = "The call is approved but cannot run yet. Continue the run later, and it will."
+            key = "route.postponed"
         elif has_acted:
-            text = "The run failed partway. What it has done stands, so do not ask for it again."
+            key = "route.failed_partway"
         elif getattr(error, "is_retryable", True) is False:
-            text = "The model cannot be used until its set-up is mended."
-        message = describe(error) if self._exposure.errors else text
+            key = "route.bad_setup"
+        message = describe(error) if self._exposure.errors else self._say(key)
         return ui.RunErrorEvent(code=code, message=message)
+
+    def _say(self, key: str) -> str:
+        return say(key, self._thread.store.language)
 
     def _transcript(self, view: ThreadView) -> Steps[Transcript]:
         stored = stored_messages(view, (yield from summarized_messages(view)))
-        return Transcript(view, stored, self._request, self._exposure)
+        exposure = replace(self._exposure, language=view.store.language)
+        return Transcript(view, stored, self._request, exposure)
 
     def _progress(self, written: Any) -> list[ui.BaseEvent]:
         if self._tools.may_be_secret(written) or self._live.has_a_hidden_call:

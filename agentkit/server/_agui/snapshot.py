@@ -14,10 +14,11 @@ from agentkit import _marks as marks
 from agentkit._messages import signed_status, users_messages
 from agentkit._text import shorten, to_json
 from agentkit._upstream import reports_a_call_limit
+from agentkit._words import say
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
 from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id
-from agentkit.server._exposure import WITH_STAFF, is_a_rejection, reason_in
+from agentkit.server._exposure import is_a_rejection, reason_in
 
 # Clients send their messages and state back with every request, so both must stay small.
 _MAX_MESSAGES_BYTES = 1024 * 1024
@@ -62,14 +63,14 @@ class Snapshot:
         return ui.RunFinishedSuccessOutcome(pending_tool_call_ids=list(self.to_run) or None)
 
     def _messages(self) -> Iterator[Any]:
-        now = self._now
+        now, language = self._now, self._exposure.language
         answered: dict[int, str] = {}
         calls: dict[str, ToolCall] = {}
         late: list[ui.AssistantMessage] = []
         for position, message in enumerate(now.stored):
             message_id = message.id or f"message-{position}"
             if isinstance(message, HumanMessage) and users_messages([message]):
-                yield from shown_messages(message_id, message, with_media=now.is_library)
+                yield from shown_messages(message_id, message, language, with_media=now.is_library)
             elif isinstance(message, AIMessage):
                 calls = {now.id_of(call): call for call in message.tool_calls}
                 answered = {id(now.results[key]): key for key in calls if key in now.results}
@@ -81,7 +82,8 @@ class Snapshot:
             elif isinstance(message, ToolMessage) and (call_id := answered.get(id(message))):
                 yield self._result(message_id, message, call_id, calls[call_id]["name"])
         # Without a result, a client would take the call for one that it has to answer.
-        stand_in: dict[str, Any] = {"content": WITH_STAFF, "metadata": {"status": "in_review"}}
+        text = say("result.in_review", language)
+        stand_in: dict[str, Any] = {"content": text, "metadata": {"status": "in_review"}}
         for key in now.with_staff:
             yield ui.ToolMessage(id=stand_in_id(key), tool_call_id=key, **stand_in)
         yield from late

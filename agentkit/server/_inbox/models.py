@@ -15,14 +15,14 @@ from agentkit._inbox.reviews import Cursor, Listed, can_approve, decisions_of
 from agentkit._ledger.record import CallRecord, person
 from agentkit._messages import media_in, message_in, users_messages
 from agentkit._text import shorten
-from agentkit._upstream import default_description, without_the_call
+from agentkit._words import LANGUAGES, say
 from agentkit.hitl import Answer
 from agentkit.hitl._view import ThreadView
 from agentkit.middlewares.audit import Mask
 from agentkit.server._exposure import Exposure, stored_messages
 
 _MAX_CHARACTERS = 2_000  # of each message that a reviewer is shown
-_STOCK_DESCRIPTION = without_the_call(default_description("tool", {}), "tool")
+_STOCK_DESCRIPTIONS = {say("approval.stock", language) for language in LANGUAGES}
 
 
 class _Model(BaseModel):
@@ -132,7 +132,7 @@ class InboxReview(_Listed):
         if question.kind == "unknown":  # its one vote is the finding
             more["asked_at"] = record.questions[0].asked_at
         more["decisions"] = decisions_of(question) if question.kind == "review" else []
-        if review.description == _STOCK_DESCRIPTION:  # it tells a reviewer nothing
+        if review.description in _STOCK_DESCRIPTIONS:  # it tells a reviewer nothing
             more["description"] = ""
         if question.is_overdue:  # it takes no decision, though no sweep has closed it yet
             more |= {"status": "expired", "waiting_for": []}

@@ -20,6 +20,8 @@ from agentkit._ledger.record import person, timestamp
 from agentkit._options import MAX_PAGE, require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, explain
+from agentkit._words import SOURCE
+from agentkit.server import _http as http
 from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.models import InboxCaller as Caller
@@ -121,7 +123,7 @@ def inbox_router(
         html = (_PAGE / "inbox.html").read_text(encoding="utf-8")
         return HTMLResponse(html.replace("{folder}", folder), status)
 
-    router.get(f"{path}/page/{{name}}", include_in_schema=False)(_page_file)
+    router.get(f"{path}/page/{{name}}", include_in_schema=False)(page_file)
     router.include_router(_api_router(inbox, admit, worker), prefix=path)
     worker.start_if_in_a_lifespan()
     return router
@@ -181,7 +183,7 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
         if decision.id != listed.question.current_id:
             raise StaleAnswerError("This review has been edited since. Read it again.")
         answer = decision.answer(listed.record.name, me.name)
-        return InboxReview.of(await worker.do(inbox._vote(answer)), me)
+        return InboxReview.of(await worker.do(inbox._vote(answer, http.language_of(request))), me)
 
     @router.get("/unknown")
     def list_unknown(page: Page = paged, me: Caller = caller) -> list[api.InboxUnknownCall]:
@@ -293,7 +295,9 @@ def _refuse_other_sites(request: Request) -> None:
         )
 
 
-def _page_file(name: str) -> Response:
+def page_file(name: str) -> Response:
+    if name == "table.js":  # older browsers cannot import JSON
+        return Response(f"export default {SOURCE}", media_type=_MEDIA_TYPES[".js"])
     for file in _PAGE.iterdir():
         if file.name == name and file.suffix in _MEDIA_TYPES:
             return Response(file.read_bytes(), media_type=_MEDIA_TYPES[file.suffix])

@@ -76,6 +76,8 @@ function wording(field, { path, rule, message }) {
   const inside = path.slice(field.path.length).join(" › ");
   if (inside) return `${inside}: ${message}`;
   const name = rule === "type" ? field.kind : rule;
-  const isKnown = Object.hasOwn(rules, name) && name !== "json" && (!rules[name].length || name in field.schema);
-  return isKnown || !message ? rules[name](shown(field.schema[name], field.path)) : message;
+  const needsValue = typeof rules[name] === "function";
+  const isKnown = Object.hasOwn(rules, name) && name !== "json" && (!needsValue || name in field.schema);
+  if (message && !isKnown) return message;
+  return needsValue ? rules[name](shown(field.schema[name], field.path)) : rules[name];
 }

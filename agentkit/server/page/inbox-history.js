@@ -11,7 +11,7 @@ export function historyTab(me) {
   const draftKey = JSON.stringify([me.tenant, me.name]);
   const typed = loadDraft(draftKey);
   const input = (type) => h("input", { type, autocapitalize: "off", onkeydown: (event) => void (isEnter(event) && search()) });
-  const choice = h("select", {}, Object.entries(decisions).map(([value, label]) => h("option", { value }, label)));
+  const choice = h("select", {}, Object.entries(decisions).map(([value, label]) => h("option", { value: value === "any" ? "" : value }, label)));
   const controls = { by: input("text"), decision: choice, name: input("text"), since: input("date"), until: input("date") };
   const fields = Object.entries(controls).map(([name, control]) => {
     control.value = typed[name] ?? "";
