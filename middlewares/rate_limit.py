@@ -15,9 +15,9 @@ from langgraph.errors import GraphInterrupt
 
 from .. import _options as options
 from .. import _upstream as upstream
-from .._calls.call import current_language, current_tenant
+from .._calls.call import current_language
 from .._calls.current_call import current_call
-from .._calls.gate import WrapsToolCalls
+from .._calls.gate import WrapsToolCalls, current_tenant
 from .._errors import AgentConfigError, AgentKitError, missing_extra
 from .._messages import ToolResult, has_acted
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call

@@ -20,8 +20,7 @@ from langgraph.cache.memory import InMemoryCache
 from langgraph.errors import GraphInterrupt
 
 from .._calls.arguments import Parameters
-from .._calls.call import current_tenant
-from .._calls.gate import Gate, WrapsToolCalls
+from .._calls.gate import Gate, WrapsToolCalls, current_tenant
 from .._errors import logger
 from .._messages import message_in
 from .._options import caller_id, read_tool_names, require, require_function, seconds

@@ -185,10 +185,6 @@ def current_run() -> Run | None:
     return cast("Run | None", get_config()["configurable"].get(RUN_KEY))
 
 
-def current_tenant() -> str | None:
-    return run.store.tenant if (run := current_run()) else None
-
-
 def current_language() -> str | None:
     return run.store.language if (run := current_run()) else None
 

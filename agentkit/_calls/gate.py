@@ -491,6 +491,18 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     return gate
 
 
+def current_tenant() -> str | None:
+    """That of the thread, or of the one whose tool has started this run on another."""
+    tenant = own.store.tenant if (own := current_run()) else None
+    inner_calls = (running := upstream.running_task()) and upstream.handed_down(
+        running[1], InnerCalls
+    )
+    gate = inner_calls.gate if inner_calls else None
+    while gate and not tenant:
+        tenant, gate = gate.call.run.store.tenant if gate.call.run else None, gate.outer
+    return tenant
+
+
 def store_of_task(task: ExecutionInfo, outer: ThreadStore | None = None) -> ThreadStore | None:
     if run := current_run():
         return run.store

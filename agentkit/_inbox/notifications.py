@@ -1,5 +1,6 @@
 """Send what reviews announce. Each event is struck off after it is sent, so none is lost."""
 
+from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -52,22 +53,22 @@ def send_notifications(
         reviews.change(listed, partial(strike_off, sent, sent != events))
         return sent == events
 
-    failures = 0
+    failures: Counter[str | None] = Counter()  # each tenant may have a webhook of its own
     for record in reviews.records(sql.TO_NOTIFY):
         for question in filter(_is_due, record.questions):
+            if failures[record.tenant] == _FAILURES_IN_A_ROW:
+                break
             # One sender for each, under a lock that dies with it.
             lock = reviews.store("").lock_named("notifications", question.id, record.key)
             try:
                 # Another sender may have just been here. A change goes by the record's version.
                 if lock.try_lock():
                     listed = reviews.change(Listed(record, question), take)
-                    failures = 0 if send(listed) else failures + 1
+                    failures[record.tenant] = 0 if send(listed) else failures[record.tenant] + 1
             except StaleAnswerError:
                 pass  # it has, or the thread has just been deleted
             finally:
                 lock.release()
-            if failures == _FAILURES_IN_A_ROW:
-                return
 
 
 def _is_due(question: Question) -> bool:

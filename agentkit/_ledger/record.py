@@ -407,11 +407,13 @@ class CallRecord:
 
     def last_word(self) -> "CallRecord | None":
         """What outlasts its thread until a sweep has told staff that their review is closed."""
-        if not ((review := self.for_staff) and review.events and review.status == "withdrawn"):
+        if not ((review := self.for_staff) and review.events and review.kind == "review"):
             return None
+        if review.status in ("approved", "rejected") and review.events[0]["kind"] == "opened":
+            return None  # staff have decided it though nothing has been sent
         bare = Question(id=review.id, kind="review", asked={"name": self.name, "args": {}})
         bare.seats, bare.asked_at = review.seats, review.asked_at
-        bare.close("withdrawn")
+        bare.close(review.status)
         bare.events = review.events[-1:]
         return CallRecord(
             thread_id=self.thread_id,

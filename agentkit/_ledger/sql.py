@@ -79,10 +79,17 @@ LOCK = """
         agent = CASE WHEN t.due_at IS NULL AND t.worker IS NULL THEN excluded.agent ELSE t.agent END
     WHERE (:force OR t.worker IS NULL OR is_gone(t.worker)) AND t.old_format IS NULL
         AND coalesce(t.owner = excluded.owner, TRUE)
-        AND coalesce(t.tenant = excluded.tenant, t.tenant IS NULL OR excluded.owner IS NULL)"""
+        AND coalesce(t.tenant = excluded.tenant, CASE WHEN excluded.tenant IS NULL
+            THEN t.tenant IS NULL OR excluded.owner IS NULL
+            ELSE t.owner IS NULL OR excluded.owner IS NOT NULL END)"""
+# A deleted thread's last notice is none of a new thread's business.
+_ROWS = {
+    "agentkit_calls": "thread_id = :thread_id AND coalesce(place, '') <> 'deleted'",
+    "agentkit_history": "thread_id = :thread_id",
+}
 GIVE_TO_TENANT = [
-    f"UPDATE agentkit_{table} SET tenant = :tenant WHERE thread_id = :thread_id"
-    for table in ("threads", "calls", "history")
+    f"UPDATE {table} SET tenant = :tenant WHERE {rows}"
+    for table, rows in (_ROWS | {"agentkit_threads": "thread_id = :thread_id"}).items()
 ]
 _MINE = "thread_id = :thread_id AND token = :token AND NOT is_gone(worker)"
 _STATE = """
@@ -98,7 +105,7 @@ ADD_THREAD = """
 
 _THREADS = """
     SELECT t.*, is_waiting OR EXISTS (SELECT 1 FROM agentkit_calls c
-        WHERE c.thread_id = t.thread_id AND is_live AND coalesce(open_id, c.due_at) IS NOT NULL
+        WHERE c.thread_id = t.thread_id AND is_live AND coalesce(open_kind, c.due_at) IS NOT NULL
     ) AS waiting
     FROM agentkit_threads t WHERE agent = :agent AND {} AND (updated_at, thread_id) < (:time, :id)
     ORDER BY updated_at DESC, thread_id DESC LIMIT :limit"""
@@ -114,7 +121,7 @@ _READ = """
 READ_LIVE = _READ.format("c.is_live")
 READ_KEYS = _READ.format("c.key IN :keys OR c.place IN :keys OR c.place IS NULL")
 READ_REMEMBERED = _READ.format("c.is_remembered")
-READ_TO_NOTIFY = _READ.format("c.notify_at IS NOT NULL")
+READ_TO_NOTIFY = _READ.format("c.notify_at IS NOT NULL AND coalesce(c.place, '') <> 'deleted'")
 READ_ALL = _READ.format("TRUE")
 
 # A caller that has taken the lock writes only while it holds it. Others go by the version alone.
@@ -131,8 +138,8 @@ CHANGE_CALL = f"""
     UPDATE agentkit_calls SET ({_CALL}) = ({_VALUES})
     WHERE thread_id = :thread_id AND key = :key AND version = :version - 1 AND {_FENCE}"""
 ERASE = [
-    f"DELETE FROM {table} WHERE thread_id = :thread_id AND {_FENCE}"
-    for table in ("agentkit_calls", "agentkit_history", "agentkit_notes")
+    f"DELETE FROM {table} WHERE {rows} AND {_FENCE}"
+    for table, rows in (_ROWS | {"agentkit_notes": "thread_id = :thread_id"}).items()
 ]
 
 DROP_DELETED = """

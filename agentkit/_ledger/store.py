@@ -133,10 +133,10 @@ class ThreadStore:
     def _take(self, force: bool, *, last: bool = False) -> bool:
         worker, token, started = self.database.join(), secrets.randbits(62) + 1, time.monotonic()
         given = {name: getattr(self, name) for name in ("agent", *Caller._fields)}
-        given |= {"worker": worker.number, "force": force}
+        given |= {"worker": worker.number, "force": force, "token": token, "now": timestamp()}
         is_taken = True  # until the database says otherwise
         try:
-            is_taken = bool(self._write(sql.LOCK, given | {"token": token, "now": timestamp()}))
+            is_taken = bool(self._write(sql.LOCK, given))
             row = self.read()
             if row and row.token == token and not row.is_free:
                 self._worker, self._token = worker, token
@@ -154,6 +154,8 @@ class ThreadStore:
         self._confirmed_at, self._locked_at = started, time.monotonic()
         self.row = ThreadRow(**{each.name: getattr(row, each.name) for each in fields(ThreadRow)})
         self.row.is_waiting = bool(row.is_waiting)
+        # A new row stays only if its holder finds a thread, or makes one.
+        self.is_erased |= row.locks == 1 and row.updated_at == given["now"]
         if self.tenant and not row.tenant:
             with self.database.transaction():
                 for statement in sql.GIVE_TO_TENANT:
@@ -217,7 +219,9 @@ class ThreadStore:
             return self.read(statement, keys)
         if row.owner and self.user not in (None, row.owner):
             raise NotAllowedError(say("error.other_user", self.language, id=self.thread_id))
-        if row.tenant and (self.user or self.tenant) and self.tenant != row.tenant:
+        # Only its own user can bring a thread that has no tenant into one.
+        is_claimed = row.tenant or (row.owner and not self.user)
+        if is_claimed and (self.user or self.tenant) and self.tenant != row.tenant:
             raise NotAllowedError(say("error.other_tenant", self.language, id=self.thread_id))
         self.user, self.is_free = row.owner or self.user, bool(row.is_free)
         self.tenant, self.language = row.tenant or self.tenant, self.language or row.language
@@ -357,7 +361,7 @@ def _columns_of(record: CallRecord) -> dict[str, Any]:
         **{name: getattr(record, name) for name in ("key", "place", "version", "agent", "name")},
         "is_live": record.is_live,
         "is_remembered": any(each.is_remembered for each in record.questions),
-        "open_kind": listed and listed.kind,
+        "open_kind": record.open_question and record.open_question.kind,
         "open_id": listed and listed.id,
         "open_revision": listed and listed.current_id,
         "asked_at": listed and listed.asked_at,

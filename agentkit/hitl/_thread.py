@@ -1,6 +1,6 @@
 """What can be done with a thread, written once for `Conversation`, `Inbox` and the route."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.channels import BinaryOperatorAggregate
 from langgraph.constants import END, START
 from langgraph.errors import GraphDrained, is_invalid_resume
 from langgraph.types import Command
@@ -109,31 +110,36 @@ class Thread:
         return (yield from self._finish(view)).turn()
 
     def withdraw(self, review_id: str) -> Steps[Turn]:
-        def withdraw(record: CallRecord) -> None:
-            record.cancel()
-            if not record.for_staff or record.for_staff.status != "withdrawn":
-                raise StaleAnswerError(say("error.too_late", self.store.language, name=record.name))
-
-        view = yield from self.hold()
-        reviews = (
-            (record, record.for_staff) for record in self.store.matching(lambda r: r.is_live)
-        )
-        record = next((r for r, q in reviews if q and review_id in (q.id, q.current_id)), None)
-        if record is None:
+        def its_record() -> CallRecord:
+            for record in self.store.matching(lambda record: record.is_live):
+                if record.for_staff and review_id in (
+                    record.for_staff.id,
+                    record.for_staff.current_id,
+                ):
+                    return record
             shown = shorten(repr(review_id), 80)
             raise StaleAnswerError(say("error.no_review", self.store.language, id=shown))
+
+        def withdraw(record: CallRecord) -> None:
+            record.cancel()
+            if (review := record.for_staff) and review.status == "approved" and not record.attempt:
+                review.close("withdrawn")  # a later layer's question was open
+            if not review or review.status != "withdrawn":
+                raise StaleAnswerError(say("error.too_late", self.store.language, name=record.name))
+
+        yield blocking(self.store.read)
+        withdraw(deepcopy(its_record()))  # so that "too late" does not wait for the lock
+        view = yield from self.hold()
         yield from self.mark()
-        record = yield blocking(self.store.change, record, withdraw)
+        record = yield blocking(self.store.change, its_record(), withdraw)
+        # What waits for something else, or for a context that this caller lacks, is a sweep's.
         if record.undelivered and record.undelivered.delivery_id not in view.delivery_ids:
-            # While the thread waits for something else, a sweep tells the model later.
-            is_its_turn = view.is_idle
-            view = yield from (
-                self.deliver(view, record, closing=True) if is_its_turn else self._finish(view)
-            )
-        elif len(view.open_calls) > 1 or len(view.pauses) > 1:
-            view = yield from self.proceed(view)
-        else:
+            if view.is_idle:
+                view = yield from self.deliver(view, record, closing=True)
+        elif len(view.open_calls) <= 1 and len(view.pauses) <= 1:
             view = yield from self.end(view)
+        elif self.context is not None or not self.store.has_context:
+            view = yield from self.proceed(view)
         return view.turn()
 
     def recover(self) -> Steps[Turn]:
@@ -283,6 +289,8 @@ class Thread:
     # Running it
 
     def start(self, view: ThreadView, graph_input: dict[str, Any]) -> Steps[ThreadView]:
+        for key in graph_input.keys() - {"messages", "client_tools"}:
+            _require_it_to_merge(self.agent.channels[key], key, view.top.values, graph_input[key])
         view = yield from self.close((yield from self.clear_for_a_message(view)))
         return (yield from self._finish((yield from self._run_graph(view, graph_input))))
 
@@ -369,8 +377,9 @@ class Thread:
                 question.due_at = question.closed_at if is_away and changed.undelivered else None
             if changed != record:
                 yield blocking(self.store.save, changed, record)  # a newer decision stays due
-        row = self.store.row
-        row.intent, row.intent_target, row.is_waiting = None, None, bool(view.unanswered)
+        # A question that is on record says so in its own row, however it is answered.
+        row, is_waiting = self.store.row, any(not each.record.version for each in view.unanswered)
+        row.intent, row.intent_target, row.is_waiting = None, None, is_waiting
         if not self.has_more_to_do:
             row.due_at, row.tries = None, 0
 
@@ -519,6 +528,19 @@ class Thread:
         self._saver.spare.clear()
         config = self._config(closing, checkpoint_ns=state.namespace)
         return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
+
+
+def _require_it_to_merge(channel: Any, key: str, state: Mapping[str, Any], value: Any) -> None:
+    """LangGraph stores the input first, so a reducer that raised would do so at every read."""
+    try:
+        if isinstance(channel, BinaryOperatorAggregate):
+            trial = channel.from_checkpoint(state[key]) if key in state else channel
+            deepcopy(trial).update([deepcopy(value)])
+    except Exception as error:
+        raise errors.AgentConfigError(
+            f"The reducer of state key {key!r} raised {type(error).__name__} for the value given, "
+            "so nothing was sent. Give a value of the type that the key is declared with."
+        ) from error
 
 
 def refuse_if_with_staff(view: ThreadView) -> None:

@@ -1,7 +1,8 @@
 """Tenants, the list of threads, and what goes in and out beside messages."""
 
+import operator
 from datetime import UTC, datetime, timedelta
-from typing import NotRequired
+from typing import Annotated, NotRequired
 from uuid import uuid4
 
 import pytest
@@ -14,7 +15,7 @@ import agentkit.middlewares as pack
 from agentkit import AgentConfigError, Conversation, NotAllowedError, alist_threads, list_threads
 from agentkit.hitl import Turn
 from agentkit.testing import Clock, ScriptedModel, tool_call
-from tests.agents.teams import paying, replying
+from tests.agents.teams import as_tool, paying, replying
 from tests.support import Chat, Plain, build, entries, payments, pick
 
 
@@ -198,3 +199,46 @@ async def test_a_tools_progress_comes_out_if_asked_for(mode, progress):
         None,
     ] * progress
     assert items[-1].text == "好。"
+
+
+def test_only_its_user_brings_a_thread_into_a_tenant(office):
+    office.chat("1", user="li").send("你好")
+    for act in ("read", "forget"):
+        with pytest.raises(NotAllowedError):
+            getattr(office.chat("1", tenant="b"), act)()
+    office.chat("2", user="li").forget()
+    assert (office.names(user="li"), office.names(tenant="b")) == ("1", "")
+
+
+def test_a_thread_waits_only_until_its_question_is_answered_in_any_way(office, db):
+    agent = build(
+        replying(paying),
+        pack.ApprovalMiddleware("pay", ledger=db.ledger),
+        tools=[office.pay],
+        checkpointer=db.saver,
+        name=office.agent.name,
+    )
+    (call,) = office.chat("1").send("付 5").pending
+    assert office.listed()[0].waiting
+    Plain(db.mode, agent, agent.name + "1", wait=db.wait).resume(call.approve())
+    assert not office.listed()[0].waiting
+
+
+def test_a_sub_agent_on_a_thread_of_its_own_keeps_its_callers_tenant(talk):
+    pay, paid = payments()
+    clerk = build(replying(paying), pack.ToolCacheMiddleware("pay", scope="everyone"), tools=[pay])
+    delegate = as_tool(clerk, config={"configurable": {"thread_id": "own"}})
+    agent = build(replying(lambda text: [tool_call("delegate", text=text)]), tools=[delegate])
+    for n, tenant in enumerate("aba"):
+        talk(agent, n, tenant=tenant).send("付 5")
+    assert paid == [5, 5]
+
+
+def test_state_that_its_reducer_cannot_take_is_refused_and_spoils_nothing(talk):
+    class Adding(AgentState):
+        cart: Annotated[list[str], operator.add]
+
+    chat = talk(build(ScriptedModel(["好。"], repeat=True), state_schema=Adding))
+    with pytest.raises(AgentConfigError, match="reducer of state key 'cart'"):
+        chat.send("你好", state={"cart": "伞"})
+    assert chat.send("你好", state={"cart": ["伞"]}).state["cart"] == ["伞"]

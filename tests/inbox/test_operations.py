@@ -111,6 +111,15 @@ def test_notifications_back_off_while_the_webhook_is_down(shop, clock):
     assert {event.id for event in shop.events} == set(tries)
 
 
+def test_one_tenants_webhook_holds_up_no_others(shop):
+    shop.deploy()
+    for n, tenant in enumerate("aaaab"):
+        shop.chat_on(f"{shop.thread_id}{n}", tenant=tenant).send("退 80")
+    shop.notify = lambda event: {"b": shop.events}[event.call.tenant].append(event)
+    shop.inbox.sweep()
+    assert len(shop.events) == 1
+
+
 def test_a_review_that_cannot_be_read_is_logged_and_the_rest_are_listed(shop, caplog):
     asked_on(shop.deploy(), *"ab")
     spoil = "UPDATE agentkit_calls SET encoding = 'retired' WHERE thread_id = :id"

@@ -3,7 +3,7 @@
 import pytest
 
 from agentkit import NotAllowedError, StaleAnswerError, list_threads
-from agentkit.middlewares import AuditMiddleware, RateLimitMiddleware
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware, RateLimitMiddleware
 from tests.inbox.shop import DAY, raising
 from tests.support import LOCATE, build, entries
 
@@ -88,3 +88,24 @@ def test_a_thread_is_not_deleted_before_the_sink_has_its_entries(talk):
         chat.delete()
     chat.delete()
     assert len(sunk) == 1
+
+
+def test_a_review_is_withdrawn_while_a_later_layer_asks_the_user(shop):
+    second = type("Second", (ApprovalMiddleware,), {})("refund")
+    shop.deploy(after=[second]).ask(80)
+    assert shop.chat.withdraw(shop.approve("li").review_id).pending == []
+    assert (shop.paid, shop.statuses) == ([], ["cancelled"])
+
+
+def test_the_notice_of_a_deleted_review_stays_with_its_tenant(shop, clock):
+    shop.deploy(expires_after=DAY, inbox={"roles": lambda name, tenant: ["staff"]})
+    ours, theirs = (shop.chat_on(shop.thread_id, tenant=tenant) for tenant in "ab")
+    ours.send("退 80")
+    clock.advance(2 * DAY)
+    ours.delete()
+    theirs.send("你好")
+    theirs.delete()
+    shop.inbox.sweep()
+    assert [(e.kind, e.call.status, e.call.tenant) for e in shop.events] == [
+        ("closed", "expired", "a")
+    ]

@@ -16,9 +16,9 @@ export function actAs(wanted = Object.keys(HOLDERS)) {
 export function showReviews(reviews, asking, ask, withdraw) {
   const items = reviews.map((review) => ({ ...review, isAsking: review.id === asking }));
   const wasAsking = $("#staff .confirm");
-  list($("#staff"), items, ({ id, name, args: { reason, ...args }, edited, status, verdict, waitingFor, heldBy, canWithdraw, isAsking }) => {
+  list($("#staff"), items, ({ id, name, args: { reason, ...args }, edited, status, verdict, waitingFor, heldBy, canWithdraw, hasStarted, isAsking }) => {
     const awaited = status === "open" ? words.open(waitingFor.map((role) => roles[role]).join(words.and)) : words.unknown;
-  const standing = verdict ? (verdicts[verdict] ?? verdicts.resolved) : awaited;
+    const standing = verdict ? (verdicts[verdict] ?? verdicts.resolved) : awaited;
     const actions = isAsking
       ? [h("strong", {}, words.withdrawing), button(words.keep, () => ask()), button(words.withdrawNow, () => withdraw(id))]
       : [actAs(status === "unknown" ? undefined : waitingFor), canWithdraw && button(words.withdraw, () => ask(id))];
@@ -28,7 +28,7 @@ export function showReviews(reviews, asking, ask, withdraw) {
       h("h2", {}, toolTitle(name), " · ", standing),
       edited && h("p", {}, h("strong", {}, words.changedByStaff)),
       fieldList(args, labelled(args)),
-      h("p", {}, verdict ? ({ user: words.afterYou, staff: words.afterStaff }[heldBy] ?? words.onItsWay) : words.keepChatting),
+      h("p", {}, verdict ? ({ user: words.afterYou, staff: words.afterStaff }[heldBy] ?? (hasStarted ? words.hasStarted : words.onItsWay)) : words.keepChatting),
       h(isAsking ? "div.confirm" : "div", {}, actions),
     );
   });

@@ -48,6 +48,8 @@ def parse(
         raise HTTPException(413, f"The limit is {MAX_BODY_BYTES:,} bytes, besides attachments.")
     sent = run.state if isinstance(run.state, dict) else {}
     run.state = {key: sent[key] for key in state_schema["properties"] if key in sent}
+    if any(isinstance(value, dict) and "__overwrite__" in value for value in run.state.values()):
+        raise HTTPException(422, "Invalid state: a page cannot go past a key's reducer.")
     if run.state and (problems := mismatches(state_schema, run.state)):
         raise HTTPException(422, shorten(f"Invalid state: {'; '.join(problems)}.", 500))
     check_ids("threadId", run.thread_id)

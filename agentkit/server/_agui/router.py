@@ -180,6 +180,7 @@ def _shown(
         "verdict": None if question.is_open else question.status,
         "waitingFor": question.waiting_for if is_review else [],
         "heldBy": None if question.is_open else held_by,
+        "hasStarted": bool(record.attempt),
         "canWithdraw": is_review and question.status in ("open", "approved") and not record.attempt,
         "expiresAt": question.expires_at,
     }

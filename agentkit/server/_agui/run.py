@@ -155,7 +155,11 @@ class Run(StreamingResponse):
             goal: Goal = "step" if added.messages else "end"
             view = yield from thread.answer(view, added.answers, goal)
         if added.messages:
-            given: dict[str, Any] = {**self._request.state, "messages": added.messages}
+            # A client sends back the state that it was given, which a reducer would add again.
+            sent, stored = self._request.state.items(), view.top.values
+            given = {k: v for k, v in sent if v != plain(stored.get(k))} | {
+                "messages": added.messages
+            }
             if "client_tools" in thread.agent.channels:
                 given["client_tools"] = thread.client_tools
             view = yield from thread.clear_for_a_message(view)
