@@ -174,6 +174,7 @@ def test_one_of_two_refunds_is_withdrawn_and_each_line_names_its_order(page):
 
 def test_a_waiting_chat_stays_in_view_and_a_draft_outlasts_its_tab(page, server):
     pause(page)
+    expect(page.locator("#chats a", has_text="Waits for you")).to_be_visible()
     for text in "abcdef":
         page.goto(server.url)
         say(page, text)
