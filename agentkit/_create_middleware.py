@@ -11,8 +11,8 @@ from langchain_core.tools import BaseTool
 from langgraph.runtime import Runtime
 
 from agentkit._errors import AgentConfigError, HookMistakeError
-from agentkit._options import Placements, accepts, checked_name, read_placements
-from agentkit._steps import Steps, arun, blocking, relay, run
+from agentkit._options import Placements, checked_name, read_placements
+from agentkit._steps import Steps, accepts, arun, blocking, relay, run
 from agentkit._upstream import NODE_HOOKS, WRAP_HOOKS, declared_jumps
 
 NodeHook: TypeAlias = Callable[[Any, Runtime[Any]], Any]

@@ -14,6 +14,7 @@ from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
 from langchain_core.tools import BaseTool
 
 from agentkit._errors import AgentConfigError, HookMistakeError
+from agentkit._steps import accepts
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
 
@@ -26,16 +27,6 @@ def is_plain_function(value: object, *, takes: int | None = None) -> bool:
     if not callable(value) or inspect.iscoroutinefunction(value):
         return False
     return takes is None or accepts(value, takes)
-
-
-def accepts(function: Any, count: int, *names: str) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(names))
-    except TypeError:
-        return False
-    except ValueError:  # a built-in, such as itemgetter, may have no signature
-        return not names
-    return True
 
 
 def require(holds: object, option: str, expected: str) -> None:

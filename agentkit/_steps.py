@@ -98,6 +98,16 @@ def pass_on(request: object) -> Steps[Any]:
     return (yield request)
 
 
+def accepts(function: Any, count: int, *names: str) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count, **dict.fromkeys(names))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in, such as itemgetter, may have no signature
+        return not names
+    return True
+
+
 def users_function(function: Callable[..., Any], *args: Any) -> Wait:
     """A call of a function that may be sync or async, for a caller that may be either."""
 

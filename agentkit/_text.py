@@ -1,10 +1,11 @@
-"""Turn any value into plain data, and any text into something safe to store or show."""
+"""Text: any value as plain data, any text made safe to store or show, and our own words."""
 
 import json
 import traceback
 import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -91,3 +92,17 @@ def checked_json(value: object, *, max_bytes: int = MAX_ANSWER_BYTES, max_depth:
     if len(data) > max_bytes:
         raise ValueError(too_large)
     return data.decode()
+
+
+# The texts that end users and reviewers read. The pages read the same table.
+
+
+LANGUAGES = ("en", "zh")
+SOURCE = Path(__file__).with_name("words.json").read_text(encoding="utf-8")
+TABLE: dict[str, dict[str, dict[str, str]]] = json.loads(SOURCE)
+
+
+def say(key: str, language: str | None, /, **values: object) -> str:
+    """The text under `"section.name"`, filled in. With no language, it is English."""
+    section, name = key.split(".")
+    return TABLE[section][name][language or "en"].format(**values)

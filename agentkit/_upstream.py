@@ -41,7 +41,7 @@ from langgraph.runtime import ExecutionInfo
 from langgraph.types import Command, Interrupt, PregelTask, StateSnapshot
 from typing_extensions import TypedDict
 
-from agentkit._words import LANGUAGES, say
+from agentkit._text import LANGUAGES, say
 
 # How `create_agent` names and wires the nodes of its graph.
 

@@ -23,7 +23,7 @@ from .._messages import ToolResult, has_acted
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call
 from .._options import Placement, Placements, read_tool_names, require, seconds
 from .._steps import Steps, blocking, either, pass_on
-from .._words import say
+from .._text import say
 from .audit import REFUSES_MODEL_CALLS, AuditMiddleware
 
 _SECONDS_TO_KEEP_A_TURN = 30 * 24 * 3600

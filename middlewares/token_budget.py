@@ -21,9 +21,8 @@ from .._messages import ToolResult, readable, users_messages
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
 from .._options import Placement, Placements, is_count, require
 from .._steps import Steps, blocking
-from .._text import to_json
+from .._text import say, to_json
 from .._upstream import OUTPUT_ONLY, PRIVATE, latest
-from .._words import say
 from .audit import REFUSES_MODEL_CALLS, reported_usage
 
 # A token for each Chinese character and for three of English: more than tokenizers count.

@@ -18,9 +18,8 @@ from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
 from .._options import Placement, Placements, is_count, require
 from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
 from .._steps import Steps
-from .._text import json_or, shorten
+from .._text import json_or, say, shorten
 from .._upstream import PRIVATE, latest, source_of
-from .._words import say
 from .audit import AuditMiddleware
 from .token_budget import TokenBudgetMiddleware
 

@@ -11,7 +11,7 @@ from langchain_core.tools import tool
 
 from agentkit import Conversation, Inbox, InvalidAnswerError, NotAllowedError, StaleAnswerError
 from agentkit import middlewares as pack
-from agentkit._words import TABLE
+from agentkit._text import TABLE
 from agentkit.hitl import ask_in_terminal
 from agentkit.testing import Clock, ScriptedModel, tool_call
 from tests.server.site import PAY, WEATHER, serve

@@ -8,9 +8,8 @@ from agentkit._errors import AgentConfigError, InvalidAnswerError
 from agentkit._json_schema import mismatches
 from agentkit._ledger.record import DECISION_KEY, Question
 from agentkit._ledger.store import ThreadStore
-from agentkit._text import checked_json, to_json
+from agentkit._text import checked_json, say, to_json
 from agentkit._upstream import arguments_schema_in
-from agentkit._words import say
 
 
 def read_answer(question: Question, answer: Any, store: ThreadStore) -> Any:

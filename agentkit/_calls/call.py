@@ -31,9 +31,8 @@ from agentkit._messages import (
     with_update,
 )
 from agentkit._steps import Steps, T, blocking, either
-from agentkit._text import plain
+from agentkit._text import plain, say
 from agentkit._upstream import StoredTask, TaskResult
-from agentkit._words import say
 
 Check: TypeAlias = Callable[[str, dict[str, Any]], ToolResult | None]
 

@@ -19,7 +19,8 @@ from agentkit._checks._run_time import checked, explain_parallel_writes
 from agentkit._compact_state import Deltas
 from agentkit._errors import AgentConfigError
 from agentkit._model_calls import is_packs_hook
-from agentkit._options import Placement, accepts, is_typo, read_placements
+from agentkit._options import Placement, is_typo, read_placements
+from agentkit._steps import accepts
 from agentkit._text import describe
 from agentkit._upstream import WRAP_HOOKS, Graph, Middleware
 from agentkit.middlewares.audit import append_entries

@@ -17,11 +17,10 @@ from agentkit._inbox.reviews import Listed, Page, Reviews, can_approve, check_ri
 from agentkit._inbox.side_by_side import side_by_side
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
-from agentkit._options import MAX_PAGE, accepts, is_count, require
-from agentkit._steps import Steps, apart, arun, blocking, either, run, users_function
-from agentkit._text import checked_json, shorten
+from agentkit._options import MAX_PAGE, is_count, require
+from agentkit._steps import Steps, accepts, apart, arun, blocking, either, run, users_function
+from agentkit._text import checked_json, say, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
-from agentkit._words import say
 from agentkit.hitl._conversation import checked_name, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread

@@ -18,8 +18,8 @@ from agentkit._errors import AgentKitError, NotAllowedError, StaleAnswerError, T
 from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, digest, person, timestamp
 from agentkit._steps import Steps, blocking, either
+from agentkit._text import say
 from agentkit._upstream import identity_of
-from agentkit._words import say
 
 if TYPE_CHECKING:
     from agentkit._ledger.database import Database, Worker

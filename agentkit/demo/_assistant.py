@@ -12,8 +12,8 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from agentkit import create_agent
 from agentkit import middlewares as pack
+from agentkit._text import say
 from agentkit._upstream import Graph
-from agentkit._words import say
 
 
 def _in_whole_fen(yuan: float) -> float:

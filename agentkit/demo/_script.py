@@ -6,7 +6,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from agentkit import _marks as marks
 from agentkit._messages import signed_status, users_messages
-from agentkit._words import TABLE
+from agentkit._text import TABLE
 from agentkit.testing import FixedReply, tool_call
 
 _ENGLISH, _CHINESE = ({k: v[each] for k, v in TABLE["script"].items()} for each in ("en", "zh"))

@@ -13,8 +13,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from agentkit import Conversation, InvalidAnswerError
 from agentkit._messages import signed_status, without_edit_notice
-from agentkit._text import describe, printable
-from agentkit._words import say
+from agentkit._text import describe, printable, say
 from agentkit.demo._assistant import build_assistant
 from agentkit.demo._script import terminal_reply
 from agentkit.hitl import Answer, PendingCall, Turn, ask_in_terminal

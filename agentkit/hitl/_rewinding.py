@@ -8,8 +8,7 @@ from agentkit import _marks as marks
 from agentkit._errors import AgentConfigError, NotAllowedError
 from agentkit._ledger import sql
 from agentkit._messages import message_in, users_messages
-from agentkit._text import shorten
-from agentkit._words import say
+from agentkit._text import say, shorten
 from agentkit.hitl._view import ThreadView
 
 

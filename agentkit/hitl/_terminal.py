@@ -5,8 +5,7 @@ import unicodedata
 from typing import Literal
 
 from agentkit._options import require
-from agentkit._text import json_or, printable, to_json
-from agentkit._words import LANGUAGES, say
+from agentkit._text import LANGUAGES, json_or, printable, say, to_json
 from agentkit.hitl._types import Answer, PendingCall, own_description
 
 # The first word of each is the one that the prompt shows.

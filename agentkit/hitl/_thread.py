@@ -26,9 +26,8 @@ from agentkit._ledger.store import Caller, Change, ThreadStore
 from agentkit._messages import turn_of
 from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, Wait, blocking, either
-from agentkit._text import explain, shorten
+from agentkit._text import explain, say, shorten
 from agentkit._upstream import Graph
-from agentkit._words import say
 from agentkit.hitl import _endings as endings
 from agentkit.hitl._restoring import learn_from_the_thread, tell_of_lost_reviews
 from agentkit.hitl._rewinding import dropped_from, refuse_past_an_effect, removed_from

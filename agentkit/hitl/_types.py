@@ -226,7 +226,7 @@ class UnknownCall:
     args: dict[str, Any]
     idempotency_key: str
     reviewers: tuple[str, ...]
-    asked_at: datetime
+    asked_at: datetime | None = None
     found_at: datetime
 
 

@@ -9,9 +9,8 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from agentkit import _marks as marks
 from agentkit._calls.call import CANCELLED_OPEN, CUT_SHORT
 from agentkit._messages import reasoning_in, signed_status, without_edit_notice
-from agentkit._text import plain, shorten
+from agentkit._text import plain, say, shorten
 from agentkit._upstream import is_a_decision, quotes_a_model_failure
-from agentkit._words import say
 from agentkit.hitl._view import ThreadView
 
 _MAX_RESULT_CHARACTERS = 65_536

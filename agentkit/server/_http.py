@@ -18,9 +18,8 @@ from pydantic_core import from_json
 
 from agentkit._errors import AgentConfigError
 from agentkit._steps import T
-from agentkit._text import explain, shorten
+from agentkit._text import explain, say, shorten
 from agentkit._upstream import NO_THREAD
-from agentkit._words import say
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_VALUES = 500_000

@@ -24,9 +24,8 @@ from ..._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with
 from ..._options import Placements, read_names, require_function
 from ..._refusals import is_signed_thought
 from ..._steps import Steps, blocking
-from ..._text import json_or, plain, shorten, to_json
+from ..._text import json_or, plain, say, shorten, to_json
 from ..._upstream import PRIVATE, latest
-from ..._words import say
 from ._detection import Span, detect_pii
 from ._structured import validated
 

@@ -11,7 +11,7 @@ import ag_ui.core as ui
 from langchain_core.messages import HumanMessage
 
 from agentkit._messages import MEDIA_BLOCKS
-from agentkit._words import say
+from agentkit._text import say
 
 MAX_ATTACHMENT_BYTES = 50_000_000
 MAX_ATTACHMENTS = 10

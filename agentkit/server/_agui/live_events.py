@@ -7,8 +7,7 @@ from uuid import uuid4
 import ag_ui.core as ui
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 
-from agentkit._text import to_json
-from agentkit._words import say
+from agentkit._text import say, to_json
 from agentkit.server._agui.snapshot import Snapshot
 from agentkit.server._agui.transcript import Transcript, reasoning_id, stand_in_id
 

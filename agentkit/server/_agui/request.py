@@ -10,9 +10,8 @@ from agentkit._errors import AgentConfigError, AgentKitError, InvalidAnswerError
 from agentkit._json_schema import mismatches
 from agentkit._ledger import sql
 from agentkit._messages import users_messages
-from agentkit._text import shorten
+from agentkit._text import say, shorten
 from agentkit._upstream import Graph
-from agentkit._words import say
 from agentkit.hitl import Answer
 from agentkit.hitl._conversation import checked_client_tools
 from agentkit.hitl._view import ThreadView

@@ -13,9 +13,8 @@ from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question
 from agentkit._ledger.store import Caller, ThreadStore
 from agentkit._options import read_names, require, seconds
-from agentkit._text import plain, shorten
+from agentkit._text import plain, say, shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
-from agentkit._words import say
 from agentkit.hitl._conversation import checked_state, checked_thread_id, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread

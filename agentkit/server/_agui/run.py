@@ -20,9 +20,8 @@ from agentkit._messages import has_acted
 from agentkit._model_calls import refusal_saying
 from agentkit._refusals import is_refused_request
 from agentkit._steps import Steps, blocking, users_loop
-from agentkit._text import describe, plain, to_json
+from agentkit._text import describe, plain, say, to_json
 from agentkit._upstream import Graph, backend_tools
-from agentkit._words import say
 from agentkit.hitl._running import acall, start_task, stream
 from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
 from agentkit.hitl._view import ThreadView

@@ -12,9 +12,8 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessa
 
 from agentkit import _marks as marks
 from agentkit._messages import signed_status, users_messages
-from agentkit._text import shorten, to_json
+from agentkit._text import say, shorten, to_json
 from agentkit._upstream import reports_a_call_limit
-from agentkit._words import say
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
 from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id

@@ -14,8 +14,7 @@ from agentkit._calls.answers import arguments_schema
 from agentkit._inbox.reviews import Cursor, Listed, can_approve, decisions_of
 from agentkit._ledger.record import CallRecord, person
 from agentkit._messages import media_in, message_in, users_messages
-from agentkit._text import shorten
-from agentkit._words import LANGUAGES, say
+from agentkit._text import LANGUAGES, say, shorten
 from agentkit.hitl import Answer
 from agentkit.hitl._view import ThreadView
 from agentkit.middlewares.audit import Mask

@@ -19,8 +19,7 @@ from agentkit._inbox.reviews import Listed, Page
 from agentkit._ledger.record import person, timestamp
 from agentkit._options import MAX_PAGE, require, seconds
 from agentkit._steps import arun
-from agentkit._text import MAX_ANSWER_BYTES, explain
-from agentkit._words import SOURCE
+from agentkit._text import MAX_ANSWER_BYTES, SOURCE, explain
 from agentkit.server import _http as http
 from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
