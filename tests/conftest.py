@@ -45,7 +45,10 @@ def no_live_service(request, monkeypatch):
         monkeypatch.delenv(name)
 
 
-@pytest.fixture(params=MODES)
+# The short run takes one sync way and one that is async and streams. CI takes all four.
+@pytest.fixture(
+    params=[pytest.param(m, marks=[pytest.mark.slow] * (m in ("ainvoke", "stream"))) for m in MODES]
+)
 def mode(request):
     return request.param
 

@@ -93,6 +93,7 @@ def test_create_agent_takes_every_argument_of_langchains_and_returns_its_graph()
     ],
     ids=["route", "web demo", "ledger", "rate limit"],
 )
+@pytest.mark.slow
 def test_a_missing_extra_names_its_install_command(module, code, extra, tmp_path):
     (tmp_path / ".env").touch()  # ends the search for a key
     command = [sys.executable, "-c", f"import sys; sys.modules[{module!r}] = None; {code}"]

@@ -41,6 +41,7 @@ def hanging(work):
     ("point", "status", "paid"),
     [("approved", "cancelled", []), ("before paying", "unknown", [5]), ("model", "ok", [5])],
 )
+@pytest.mark.slow
 def test_a_hung_run_loses_its_thread_and_can_do_no_more(bank, point, status, paid):
     approval, located = bank.pause()
     bank.call("resume", located.result(1))

@@ -232,6 +232,7 @@ def failing_after(writes, saver):
 
 
 @pytest.mark.parametrize("method", ["delete", "rewind"])
+@pytest.mark.slow
 def test_an_erasure_cut_short_has_changed_nothing_or_a_sweep_ends_it(sqlite_store, detach, method):
     endings = []
     with sqlite_store.open() as db:

@@ -115,6 +115,7 @@ def served(url, user):
     return sum(Conversation(agent, n, context=user).send("你好").text == "好。" for n in range(12))
 
 
+@pytest.mark.slow
 def test_workers_share_a_count_on_redis(redis_url):
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         assert sum(pool.map(served, [redis_url] * 2, [uuid4().hex] * 2)) == 15

@@ -40,6 +40,7 @@ GUARDS = {
 
 @pytest.mark.filterwarnings("ignore:The tool never ran")
 @pytest.mark.parametrize("name", GUARDS)
+@pytest.mark.slow
 def test_a_guard_passes_check_middleware(name):
     assert check_middleware(GUARDS[name]) is None
 

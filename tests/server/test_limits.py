@@ -50,6 +50,7 @@ def test_only_half_an_emoji_is_replaced(encoding, escaped):
     assert site.model.prompts[0][0].content == "?😀? \\ud83d \\?"
 
 
+@pytest.mark.slow
 def test_4000_new_messages_are_stored_once(store):
     with store.open() as connection:
         agent = build(["好。"], ClientToolMiddleware(), checkpointer=connection.saver)

@@ -16,10 +16,12 @@ from tests.released.format2.test_owed import OWED
     ],
     indirect=["release"],
 )
+@pytest.mark.slow
 def test_everything_is_shown_as_the_release_showed_it(release, migrated):
     assert_all_is_shown(release.connect(migrated=migrated), release.dump)
 
 
+@pytest.mark.slow
 def test_one_sweep_of_each_agent_does_all_that_is_owed_and_no_more(release):
     connection, stored = release.connect(), release.dump["threads"]
     by_agent = {notes["setup"]["agent"]: notes for notes in stored.values()}
