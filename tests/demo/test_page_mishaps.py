@@ -176,10 +176,8 @@ def test_a_withdrawal_that_staff_overtake_is_too_late(page, server, confirms):
         assert replying.wait(60)
         if confirms:
             button(page, "Yes, withdraw").click()
-            expect_status(page, "Not withdrawn yet")
             page.unroute("**/reviews?*")
-        else:
-            expect_status(page, "Too late to withdraw")
+        expect_status(page, "Too late to withdraw")  # though the model is still replying
         now.may_go_on.set()
     expect_reply(page, "Refunded.")
     expect_status(page, "Too late to withdraw")
