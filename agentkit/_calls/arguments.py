@@ -328,6 +328,8 @@ def _shown(value: Any) -> Any:
     """The same in every process, so with sets in order and with no memory address."""
 
     def leaf(part: Any) -> Any:
+        if type(part) in (str, int, bool):
+            return part
         if is_dataclass(type(part)):
             return _shown(_parts(part))
         if isinstance(part, tuple | deque):
@@ -343,7 +345,10 @@ def _shown(value: Any) -> Any:
 
 def _same(one: Any, other: Any) -> bool:
     """As they are shown, where true is not 1."""
-    return canonical(_shown(one)) == canonical(_shown(other))
+    if one is other:
+        return True
+    one, other = _shown(one), _shown(other)
+    return one == other and (repr(one) == repr(other) or canonical(one) == canonical(other))
 
 
 def _assign(model: Any, wanted: dict[str, Any]) -> Any:
