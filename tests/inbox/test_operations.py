@@ -148,5 +148,7 @@ def test_the_ledger_works_whatever_the_databases_defaults(oddity):
 
         with ThreadPoolExecutor(12) as pool:
             assert list(pool.map(converse, range(36))) == [f"已付{n}" for n in range(36)]
+        # Whether a stricter level fails a statement is a matter of timing, so look at it too.
+        assert ledger._database.read("SHOW transaction_isolation") == [("read committed",)]
         ledger.close()
     assert sorted(paid) == list(range(36))
