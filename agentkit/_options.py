@@ -57,6 +57,11 @@ def is_count(value: object, *, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
 
 
+def require_page(after: object, kind: type, limit: int) -> None:
+    require(after is None or isinstance(after, kind), "after", "the last of the previous page")
+    require(is_count(limit, least=1) and limit <= MAX_PAGE, "limit", f"from 1 to {MAX_PAGE:,}")
+
+
 def seconds(value: object, option: str) -> float:
     given = value.total_seconds() if isinstance(value, timedelta) else value
     if not isinstance(given, int | float) or isinstance(given, bool) or not given >= 0:

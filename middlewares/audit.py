@@ -573,7 +573,7 @@ REFUSES_MODEL_CALLS = Placement(
 
 def entries_outside_a_run(layers: Any, call: Call, result: Any, state: Any) -> Steps[list[Entry]]:
     """For a result that is written straight to state. An audit among `layers` gives its options."""
-    layer = next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
+    layer = _audit_among(layers)
     update = {
         "audit": [
             layer._entry(call, Stopwatch(thread_id=call.record.thread_id, store=call.store), result)
@@ -586,8 +586,12 @@ def entries_outside_a_run(layers: Any, call: Call, result: Any, state: Any) -> S
 def send_unsent(layers: Any, state: Mapping[str, Any]) -> Steps[bool]:
     """Returns whether the sink of an audit among `layers` now has all of the trail."""
     unsent = [entry for entry in state.get("audit", ()) if _UNSENT in entry]
-    layer = next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
+    layer = _audit_among(layers)
     return len((yield from layer._resend(unsent))) == len(unsent)
+
+
+def _audit_among(layers: Any) -> AuditMiddleware:
+    return next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
 
 
 def _is_pause(error: Exception) -> bool:

@@ -491,13 +491,17 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     return gate
 
 
+def enclosing_gate() -> Gate | None:
+    """That of the nearest tool call that this code runs inside."""
+    running = upstream.running_task()
+    inner_calls = running and upstream.handed_down(running[1], InnerCalls)
+    return inner_calls.gate if inner_calls else None
+
+
 def current_tenant() -> str | None:
     """That of the thread, or of the one whose tool has started this run on another."""
     tenant = own.store.tenant if (own := current_run()) else None
-    inner_calls = (running := upstream.running_task()) and upstream.handed_down(
-        running[1], InnerCalls
-    )
-    gate = inner_calls.gate if inner_calls else None
+    gate = enclosing_gate()
     while gate and not tenant:
         tenant, gate = gate.call.run.store.tenant if gate.call.run else None, gate.outer
     return tenant

@@ -17,7 +17,7 @@ from agentkit._inbox.reviews import Listed, Page, Reviews, can_approve, check_ri
 from agentkit._inbox.side_by_side import side_by_side
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
-from agentkit._options import MAX_PAGE, is_count, require
+from agentkit._options import require, require_page
 from agentkit._steps import Steps, accepts, apart, arun, blocking, either, run, users_function
 from agentkit._text import checked_json, say, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
@@ -521,7 +521,6 @@ def _is_a_name(name: object) -> bool:
 
 
 def _page(after: Any, kind: type, ordered_by: str, limit: int, tenant: str | None) -> Page:
-    require(after is None or isinstance(after, kind), "after", "the last of the previous page")
-    require(is_count(limit, least=1) and limit <= MAX_PAGE, "limit", f"from 1 to {MAX_PAGE:,}")
+    require_page(after, kind, limit)
     time = after and getattr(after, ordered_by)
     return Page((time, after.id) if time else None, limit, checked_name(tenant, "tenant"))

@@ -15,7 +15,7 @@ from agentkit._ledger import Ledger, checked_ledger
 from agentkit._ledger.store import Caller
 from agentkit._options import require
 from agentkit._steps import Steps, arun, run
-from agentkit._text import did_you_mean
+from agentkit._text import LANGUAGES, did_you_mean
 from agentkit._upstream import Graph, backend_tools, input_keys, with_subgraphs
 from agentkit.hitl._running import acall, astream, call, stream
 from agentkit.hitl._thread import Thread
@@ -75,7 +75,7 @@ class Conversation:
         language: Literal["en", "zh"] | None = None,
     ) -> None:
         ledger, name = ledger_of(agent, ledger), checked_thread_id(thread_id)
-        require(language in (None, "en", "zh"), "Conversation's language", '"en" or "zh"')
+        require(language in (None, *LANGUAGES), "Conversation's language", '"en" or "zh"')
         user, tenant = checked_name(user, "user"), checked_name(tenant, "tenant")
         self._agent = agent
         self._open = partial(Thread, agent, name, ledger, context, Caller(user, tenant, language))

@@ -6,7 +6,7 @@ from typing import Any
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import timestamp
 from agentkit._ledger.store import database_of
-from agentkit._options import MAX_PAGE, is_count, require
+from agentkit._options import require, require_page
 from agentkit._steps import on_a_thread
 from agentkit._upstream import Graph
 from agentkit.hitl._conversation import checked_name, ledger_of
@@ -42,8 +42,7 @@ def list_threads(
     """
     database = database_of(ledger_of(agent, ledger), agent.checkpointer)
     require(isinstance(idle_since, datetime | None), "idle_since", "a datetime")
-    require(isinstance(after, ThreadSummary | None), "after", "the last of the previous page")
-    require(is_count(limit, least=1) and limit <= MAX_PAGE, "limit", f"from 1 to {MAX_PAGE:,}")
+    require_page(after, ThreadSummary, limit)
     edge = (timestamp(idle_since) if idle_since else "9999", "")
     time, thread_id = min(edge, (timestamp(after.updated_at), after.id)) if after else edge
     whose = {"user": checked_name(user, "user"), "tenant": checked_name(tenant, "tenant") or ""}

@@ -18,7 +18,7 @@ from langgraph.runtime import ExecutionInfo
 from agentkit import _upstream as upstream
 from agentkit._calls.call import ASIDE_KEY, Call, Origin, Run
 from agentkit._calls.execution import ToolWatcher
-from agentkit._calls.gate import InnerCalls, guarded_tool_nodes
+from agentkit._calls.gate import enclosing_gate, guarded_tool_nodes
 from agentkit._errors import history_lost
 from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, T, arun, on_a_thread, relay, run
@@ -169,10 +169,8 @@ class _Guard(ToolWatcher):
 
     def _is_governed(self, task: ExecutionInfo) -> bool:
         """Whether it is inside a tool whose gate holds it to its record."""
-        above = (running := upstream.running_task()) and upstream.handed_down(
-            running[1], InnerCalls
-        )
-        return bool(above and above.gate.call.task.task_id != task.task_id)
+        above = enclosing_gate()
+        return bool(above and above.call.task.task_id != task.task_id)
 
     def _key_of(self, task_id: str) -> str:
         """A sub-agent's messages cannot be seen from here, but its question leads to its record."""
