@@ -117,16 +117,10 @@ class ReplyGuard(built_ins.AgentMiddleware[Any, Any, Any]):
     def after_agent(self, state: Any, runtime: Any) -> dict[str, Any] | None:
         # An `after_model` hook, such as LangChain's batched approval, may have refused a call too.
         results = (result for _, result in latest_calls(state["messages"]) if result)
-        is_unfounded = state.get("structured_response") is not None and any(
-            each.status == "error" or is_a_decision(each) for each in results
-        )
-        if is_unfounded or state.get(marks.REPLY_OWED):
-            return (
-                {"jump_to": "model", "structured_response": None}
-                if is_unfounded
-                else {"jump_to": "model"}
-            )
-        return None
+        has_failed = any(each.status == "error" or is_a_decision(each) for each in results)
+        if has_failed and state.get("structured_response") is not None:
+            return {"jump_to": "model", "structured_response": None}
+        return {"jump_to": "model"} if state.get(marks.REPLY_OWED) else None
 
 
 def _reply_guards_for(middleware: Sequence[Any], tools: _Tools, answer: object) -> list[ReplyGuard]:

@@ -54,21 +54,28 @@ def has_acted(messages: Sequence[BaseMessage]) -> bool:
     return isinstance(next(said, None), ToolMessage)
 
 
+def latest_turn(messages: Sequence[BaseMessage]) -> Sequence[Any]:
+    """The latest model reply, and all that follows it."""
+    starts = (n for n in reversed(range(len(messages))) if isinstance(messages[n], AIMessage))
+    return messages[next(starts, len(messages)) :]
+
+
 def latest_calls(messages: Sequence[BaseMessage]) -> Pairs:
     """The calls of the latest model reply, each with its result if it has one."""
-    for position in range(len(messages) - 1, -1, -1):
-        reply = messages[position]
-        if isinstance(reply, AIMessage):
-            results = [m for m in messages[position + 1 :] if isinstance(m, ToolMessage)]
-            return pair_calls(reply.tool_calls, results)
-    return []
+    turn = latest_turn(messages)
+    results = [message for message in turn if isinstance(message, ToolMessage)]
+    return pair_calls(turn[0].tool_calls, results) if turn else []
 
 
 def every_call(messages: Sequence[BaseMessage]) -> Pairs:
     """The calls of every reply, each with its result if it has one."""
+    return [pair for turn in _turns(messages) for pair in latest_calls(turn)]
+
+
+def _turns(messages: Sequence[Any]) -> list[Sequence[Any]]:
+    """Split before each model reply."""
     starts = [position for position, m in enumerate(messages) if isinstance(m, AIMessage)]
-    turns = (messages[start:end] for start, end in pairwise([*starts, len(messages)]))
-    return [pair for turn in turns for pair in latest_calls(turn)]
+    return [messages[start:end] for start, end in pairwise([0, *starts, len(messages)]) if end]
 
 
 def pair_calls(calls: list[ToolCall], results: list[ToolMessage]) -> Pairs:
@@ -87,22 +94,17 @@ def pair_calls(calls: list[ToolCall], results: list[ToolMessage]) -> Pairs:
 
 def with_results(history: Sequence[AnyMessage]) -> list[AnyMessage]:
     """Each reply, then one result for each of its calls, then whatever else followed it."""
-    starts = [position for position, m in enumerate(history) if isinstance(m, AIMessage)]
-    turns = [history[start:end] for start, end in pairwise([0, *starts, len(history)]) if end]
     mended: list[list[AnyMessage]] = []
     strays: list[ToolMessage] = []
-    for turn in reversed(turns):  # so that a result which came turns late finds its call
+    for turn in reversed(_turns(history)):  # so that a result which came turns late finds its call
         results = [m for m in turn if isinstance(m, ToolMessage)] + strays
         others: list[AnyMessage] = [m for m in turn if not isinstance(m, ToolMessage)]
         pairs = pair_calls(calls_of(turn[0]), results)
         used = {id(result) for _, result in pairs}
         strays = [result for result in results if id(result) not in used]
         answers: list[AnyMessage] = [result for result in results if id(result) in used]
-        answers += [
-            error_message(call, MALFORMED if "error" in call else _NO_RESULT)
-            for call, result in pairs
-            if result is None
-        ]
+        unanswered = (call for call, result in pairs if result is None)
+        answers += [error_message(c, MALFORMED if "error" in c else _NO_RESULT) for c in unanswered]
         mended.append([*others[:1], *answers, *others[1:]])
     return [message for turn in reversed(mended) for message in turn]
 

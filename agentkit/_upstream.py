@@ -23,7 +23,7 @@ from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core import messages as lc
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, StructuredTool, Tool
 from langchain_core.tools.base import ToolException, get_all_basemodel_annotations
@@ -375,15 +375,25 @@ def is_resuming() -> bool:
 
 def top_checkpoint_id() -> str | None:
     """`None` in a callback that runs before its task."""
-    return ensure_config()["configurable"].get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
+    return running_config().get("configurable", {}).get("checkpoint_map", {}).get("")  # type: ignore[no-any-return]
+
+
+def running_config() -> Any:
+    """Empty in a hook that is called by hand."""
+    return var_child_runnable_config.get() or {}
 
 
 def running_task() -> tuple[ExecutionInfo, BaseCallbackManager] | None:
     """With the callback manager that what starts now will inherit from."""
-    config: Any = var_child_runnable_config.get() or {}
+    config = running_config()
     task = getattr(config.get("configurable", {}).get("__pregel_runtime"), "execution_info", None)
     manager = config.get("callbacks")
     return (task, manager) if task and isinstance(manager, BaseCallbackManager) else None
+
+
+def running_namespaces() -> list[str]:
+    """Those of the tasks around the running one, the outermost first, and then its own."""
+    return str(get_config()["configurable"].get("checkpoint_ns", "")).split("|")
 
 
 def running_node() -> str:
@@ -396,7 +406,7 @@ def running_saver() -> Any:
 
 def running_agent_name() -> str | None:
     """An agent with no name has that of the one around it."""
-    return ensure_config()["metadata"].get("lc_agent_name")
+    return typing.cast("str | None", running_config().get("metadata", {}).get("lc_agent_name"))
 
 
 def running_channels() -> Mapping[str, Any]:
@@ -448,13 +458,16 @@ class TaskResult(ParentCommand):
         self.task, self.result = task, result
 
 
-def may_stop_tasks(handler: type) -> None:
+class TaskStopper(BaseCallbackHandler):
     """LangChain logs all that a callback raises, which here is no fault and holds users' data."""
 
-    def is_news(record: logging.LogRecord) -> bool:
-        return not (isinstance(record.args, tuple) and record.args[:1] == (handler.__name__,))
+    raise_error = True
 
-    logging.getLogger("langchain_core.callbacks.manager").addFilter(is_news)
+    def __init_subclass__(cls) -> None:
+        def is_news(record: logging.LogRecord) -> bool:
+            return not (isinstance(record.args, tuple) and record.args[:1] == (cls.__name__,))
+
+        logging.getLogger("langchain_core.callbacks.manager").addFilter(is_news)
 
 
 # How a checkpoint holds the questions, answers and calls of its unfinished tasks.
@@ -522,10 +535,8 @@ def finished_state(graph: Graph, output: Any, written: Any) -> StateSnapshot | N
     if not (written and is_an_agent(graph) and isinstance(output, dict)) or INTERRUPT in output:
         return None
     config, metadata, checkpoint = written
-    has_more = any(
-        key.startswith("branch:to:") or (key == TASKS and value)
-        for key, value in checkpoint["channel_values"].items()
-    )
+    values = checkpoint["channel_values"]
+    has_more = values.get(TASKS) or any(key.startswith("branch:to:") for key in values)
     if has_more or config["configurable"]["checkpoint_ns"]:
         return None
     return StateSnapshot(output, (), config, metadata, checkpoint["ts"], None, (), ())
@@ -573,13 +584,11 @@ def streaming_through(change: Callable[[BaseMessage], Iterable[BaseMessage]]) ->
             stream((namespace, mode, (each, metadata)))
 
     def relayed(handler: Any) -> Any:
-        is_the_stream = type(handler).__name__ == "StreamMessagesHandler"
-        return (
-            overlaid(handler, stream=partial(relay, handler.stream)) if is_the_stream else handler
-        )
+        if type(handler).__name__ != "StreamMessagesHandler":
+            return handler
+        return overlaid(handler, stream=partial(relay, handler.stream))
 
-    manager: Any = (var_child_runnable_config.get() or {}).get("callbacks")
-    manager = manager or BaseCallbackManager([])  # a hook called by hand
+    manager = running_config().get("callbacks") or BaseCallbackManager([])
     before = manager.handlers, manager.inheritable_handlers
     manager.handlers, manager.inheritable_handlers = (list(map(relayed, each)) for each in before)
     try:

@@ -1,7 +1,6 @@
 """Human approval of tool calls."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypedDict, cast, get_args
@@ -11,7 +10,6 @@ from langchain.agents.middleware.human_in_the_loop import DecisionType
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.runtime import get_runtime
-from langgraph.types import Command
 
 from .. import _marks as marks
 from .. import _upstream as upstream
@@ -23,7 +21,7 @@ from .._errors import AgentConfigError, HookMistakeError, logger
 from .._json_schema import object_of
 from .._ledger import Ledger, checked_ledger, sql
 from .._ledger.record import DECISION_KEY, CallRecord, Question, empty_seats, move_clock
-from .._messages import ToolResult, readable, with_call_ids
+from .._messages import ToolResult, message_in, readable, with_call_ids
 from .._model_calls import ModelSteps, WrapsModelCalls, past_abandoned_pauses
 from .._options import is_plain_function, refuse_misspelt_rule, refuse_patterns
 from .._refusals import is_about_signatures
@@ -156,10 +154,10 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
     def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
 
         given, self._ledger = _read_rules(tool_names), checked_ledger(ledger)
+        self._exempt = {name for name, rule in given.items() if rule is False}
         self._rules = {
-            name: _checked(name, rule) for name, rule in given.items() if rule is not False
+            name: _checked(name, given[name]) for name in given if name not in self._exempt
         }
-        self._exempt = given.keys() - self._rules.keys()
 
     @cached_property
     def state_schema(self) -> type[Any]:  # type: ignore[override]
@@ -232,7 +230,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             return call.close("expired", EXPIRED)
         is_inherited = self._around_tool in Gate.of(request).inherited
         if is_inherited:
-            _require_a_sound_question(call, question, request, arguments)
+            _require_a_sound_question(question, request, arguments)
         question.asked["ledger"] = yield blocking(lambda: call.store and call.store.ledger_id())
         if seats:
             detach = rule.get("detach", False) and not is_inherited  # a sub-agent waits instead
@@ -242,8 +240,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             question.address_to_staff(seats, votes)
             if detach:
                 return call.sent_for_review((yield blocking(_detach, question, call, run)))
-        yield from call.ask(question)
-        return None
+        return (yield from call.ask(question))
 
     def _question(self, rule: ApprovalRule, request: ToolCallRequest, read: Arguments) -> Question:
         """It holds all that the answer depends on, as that stands today."""
@@ -257,6 +254,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         allowed = [each for each in DECISIONS if each in rule.get("allowed_decisions", DECISIONS)]
         if call.is_fixed and "edit" in allowed:
             allowed.remove("edit")
+        proposed_at = upstream.scheduled_at(call.task) + move_clock()
         asked = {
             "type": "tool_approval",
             "tool_call_id": request.tool_call["id"],
@@ -269,8 +267,7 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             "allowed_decisions": allowed,
             "task_id": call.task.task_id,
             "middleware": self.name,
-            "expires_at": period
-            and (upstream.scheduled_at(call.task) + move_clock() + period).isoformat(),
+            "expires_at": period and (proposed_at + period).isoformat(),
             **({"remember": True} if rule.get("remember") else {}),
             **({"is_governed": True} if call.is_governed else {}),
         }
@@ -318,7 +315,9 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
             args = call.arguments.shown
         result = yield from gate.through(_with_args(request, args))
         is_edited = decision.edit is not None and call.status in (None, "cached")
-        return _with_edit_notice(result, call, args) if is_edited else result
+        if is_edited and (message := message_in(result, call.proposed["id"])):
+            _add_edit_notice(message, call.proposed["name"], args)
+        return result
 
 
 def _applies(rule: ApprovalRule, request: ToolCallRequest) -> bool:
@@ -361,34 +360,28 @@ def _staffs_votes(decision: Question | None, args: Any) -> list[dict[str, Any]]:
     return decision.approvals if decision and decision.seats and decision.args == args else []
 
 
-def _require_a_sound_question(
-    call: Call, question: Question, request: Any, read: Arguments
-) -> None:
+def _require_a_sound_question(question: Question, request: Any, read: Arguments) -> None:
     """For a sub-agent's call, under the rule of an agent further out."""
-    sent, has_its_own = (
-        request.tool_call["args"],
-        question.asker in upstream.layers_in(call.channels),
-    )
+    gate, sent = Gate.of(request), request.tool_call["args"]
+    call, outer_calls = gate.call, (each.call for each in reversed(gate.further_out))
+    # A pause in here would have to start their tools again.
+    single_attempts = [c for c in outer_calls if c.record.attempt and not c.safe_to_repeat]
+    has_its_own = question.asker in upstream.layers_in(call.channels)
+    can_approve = "approve" in question.allowed_decisions
     if not (call.can_pause or has_its_own):
         fix = (
             "nothing can pause where it was made. Make it from a sub-agent that create_agent "
             "built, with no thread_id or checkpointer=False of its own"
         )
-    elif (outer := call.single_attempt_around) and not has_its_own:
-        name = outer.proposed["name"]
+    elif single_attempts and not has_its_own:
+        name = single_attempts[0].proposed["name"]
         fix = f"its answer would start the approved {name!r} again. Give that rule 'safe_to_repeat'"
-    elif call.is_fixed and not (
-        "approve" in question.allowed_decisions
-        and _parameters_of(request).arrive_unaided(sent, read)
-    ):
-        fix = (
-            "its sub-agent cannot be given the values that are shown. Add AuditMiddleware() to that"
-        )
+    elif call.is_fixed and not (can_approve and _parameters_of(request).arrive_unaided(sent, read)):
+        fix = "its sub-agent cannot be given the values shown. Add AuditMiddleware() to that"
     else:
         return
-    raise HookMistakeError(
-        f"The call to {call.proposed['name']!r} needs approval, and did not run: {fix}."
-    )
+    name = call.proposed["name"]
+    raise HookMistakeError(f"The call to {name!r} needs approval, and did not run: {fix}.")
 
 
 def _require_an_inbox(call: Call, request: ToolCallRequest, *, detach: bool) -> Run:
@@ -491,26 +484,17 @@ def _to_the_tool_shown(request: ToolCallRequest, name: str) -> ToolCallRequest:
     return request.override(tool=tool, tool_call={**request.tool_call, "name": name})
 
 
-def _with_edit_notice(result: Any, call: Call, args: dict[str, Any]) -> Any:
+def _add_edit_notice(result: ToolMessage, name: str, args: dict[str, Any]) -> None:
     """Tell the model that what ran is not what it asked for."""
-    if isinstance(result, Command) and isinstance(result.update, dict):
-        messages = _with_edit_notice(result.update.get("messages"), call, args)
-        update = result.update | {"messages": messages}
-        return replace(result, update=update) if messages else result
-    if isinstance(result, list):
-        return [_with_edit_notice(part, call, args) for part in result]
-    is_its_own = isinstance(result, ToolMessage) and result.tool_call_id == call.proposed["id"]
-    # A later edit may have said it.
-    if not is_its_own or result.text.startswith(str(upstream.EDIT_NOTICE)):
-        return result
-    ran = f"Executed instead: {call.proposed['name']} with arguments {to_json(args)}."
+    if result.text.startswith(str(upstream.EDIT_NOTICE)):  # a later edit has said it
+        return
+    ran = f"Executed instead: {name} with arguments {to_json(args)}."
     notice, content = f"{upstream.EDIT_NOTICE} {ran}\n\nTool response:", readable(result).content
     if isinstance(content, str):
-        content = f"{notice}\n{content}"
+        result.content = f"{notice}\n{content}"
     else:
-        content = [{"type": "text", "text": notice}, *content]
-    metadata = result.response_metadata | {marks.EDITED: plain(args)}
-    return result.model_copy(update={"content": content, "response_metadata": metadata})
+        result.content = [{"type": "text", "text": notice}, *content]
+    result.response_metadata[marks.EDITED] = plain(args)
 
 
 def _with_turn_ended(messages: list[AnyMessage]) -> list[AnyMessage] | None:

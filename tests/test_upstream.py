@@ -409,14 +409,11 @@ class TestCallbacks:
 
     @pytest.mark.parametrize("is_async", [False, True])
     def test_a_handler_can_end_a_task_before_any_middleware_and_unlogged(self, is_async, caplog):
-        class Stopper(up.ChainListener):
-            raise_error = True
-
+        class Stopper(up.ChainListener, up.TaskStopper):
             def on_chain_start(self, serialized, inputs, **details):
                 if (task := up.task_of_event(details.get("metadata"))) and up.lone_call(inputs):
                     raise up.TaskResult(task, ToolMessage("ended", tool_call_id="c0"))
 
-        up.may_stop_tasks(Stopper)
         graph, config = agent(wrap_tool_call(fail)), {**THREAD, "callbacks": [Stopper()]}
         state = asyncio.run(graph.ainvoke(HELLO, config)) if is_async else run(graph, **config)
         assert (result_of(state).text, caplog.records) == ("ended", [])
@@ -865,11 +862,13 @@ class TestSeeingInnerModels:
 
         def look():
             task, manager = up.running_task()
+            assert up.running_namespaces() == [f"tools:{task.task_id}"]
+            assert up.running_config()["callbacks"] is manager
             seen.append((up.running_node(), task.thread_id, up.handed_down(manager, type(handler))))
 
         agent(tools=[paying(look)]).invoke(HELLO, THREAD | {"callbacks": [handler]})
         assert seen == [("tools", THREAD["configurable"]["thread_id"], handler)]
-        assert up.running_task() is None
+        assert (up.running_task(), up.running_config()) == (None, {})
 
     @pytest.mark.parametrize("way", ["invoke", "ainvoke", "stream", "astream"])
     async def test_a_handler_can_join_any_model_call_and_change_its_prompt(self, way, monkeypatch):

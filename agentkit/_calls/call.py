@@ -52,6 +52,7 @@ _SENT = (
     "again: its result will come in a later turn."
 )
 _REVIEWED = "Staff have reviewed this same call already, so it was not sent or run a second time."
+_JOINED = "This same call has gone to staff already. It was not run a second time."
 _RAN = "This call ran, but its result could not be passed on. Do not make it a second time."
 _NOT_AGAIN = "It was not run again, because one approval allows one attempt."
 _UNKNOWN = (
@@ -68,10 +69,7 @@ _UNANSWERED = {
     "expired": ("expired", EXPIRED),
     "withdrawn": ("cancelled", CANCELLED_UNRUN),
     "lost": ("cancelled", _LOST),
-    "joined": (
-        IN_REVIEW,
-        "This same call has gone to staff already. It was not run a second time.",
-    ),
+    "joined": (IN_REVIEW, _JOINED),
 }
 
 # By `id`. A reply that is read back from a checkpoint is another object.
@@ -181,7 +179,7 @@ class Run:
 
 
 def current_run() -> Run | None:
-    return cast("Run | None", get_config()["configurable"].get(RUN_KEY))
+    return cast("Run | None", upstream.running_config().get("configurable", {}).get(RUN_KEY))
 
 
 def current_language() -> str | None:
@@ -212,8 +210,6 @@ class Call:
         self.turn, self.closing = (run.turn, run.closing) if run else (origin.turn, False)
         self.channels: Mapping[str, Any] = {}
         """Those of its agent, which show what middleware that has."""
-        self.outer: Call | None = None
-        """The call inside whose tool it is made, if that passed a gate."""
         self.agent: str | None = None
         self.top_checkpoint_id: str | None = None
         self.is_governed = False
@@ -449,9 +445,8 @@ class Call:
         """Whether someone has approved this very call, and it has yet to start."""
         votes = self.approval.votes if self.approval else []
         is_approved = votes and not votes[-1].get("remembered")
-        return bool(
-            is_approved and not (self.record.attempt or self.client_question or self.is_over)
-        )
+        has_started = self.record.attempt or self.client_question
+        return bool(is_approved and not has_started and not self.is_over)
 
     @property
     def paused_midway(self) -> bool:
@@ -469,12 +464,9 @@ class Call:
             return self.task.checkpoint_id in self.run.old_checkpoints
         return upstream.is_resuming()
 
-    @property
-    def single_attempt_around(self) -> "Call | None":
-        """An approved call further out, whose tool a pause in here would have to start again."""
-        outer = self.outer
-        is_single = outer and outer.record.attempt and not outer.safe_to_repeat
-        return outer if is_single else outer and outer.single_attempt_around
+    def is_started_by(self, tool_name: str, call_id: str | None) -> bool:
+        """For the start of a tool in its task, which a wrapper may have swapped for another."""
+        return tool_name == self.proposed["name"] or call_id == self.proposed["id"]
 
     @property
     def asker_is_gone(self) -> bool:
@@ -572,9 +564,8 @@ class Call:
         """End the call for a guard, without denying what has already happened to it."""
         if ending := self.ending():
             return ending
-        was_cut_off = (
-            self.run and self.may_have_run_before and not (self.shown or self.record.questions)
-        )
+        has_paused = self.shown or self.record.questions
+        was_cut_off = self.run and self.may_have_run_before and not has_paused
         if self.has_run or self.started_earlier or was_cut_off:
             status, reason = "unknown", f"{reason} An earlier try may have taken effect."
         return self.close(status, reason)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 from uuid import UUID
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
@@ -74,12 +73,12 @@ class Execution:
         if call.cached and (hit := call.cached(self.arguments)):
             call.status = "cached"
             return call.sign(hit)
+        if call.run and (call.approval or call.has_effects) and not call.in_browser:
+            call.run.attempts_under_way.add(call.record.key)
         if call.approval and not call.in_browser:
             yield blocking(self._start_attempt, call.approval)
         if call.run:
             yield from call.run.store.confirming_lock()
-            if call.has_effects and not call.in_browser:
-                call.run.attempts_under_way.add(call.record.key)
         call.has_run, call.status, call.executed_args = True, None, self.arguments.shown
         return None
 
@@ -99,8 +98,17 @@ class Execution:
             call.change(start)
         except errors.AgentKitError as error:
             raise Abort(error) from None
-        if call.run:
-            call.run.attempts_under_way.add(call.record.key)
+
+    def around(self, tool: Steps[Any]) -> Steps[Any]:
+        """Carry out the steps that run the tool, and note how they end."""
+        try:
+            result = yield from tool
+        except BaseException as error:
+            stand_in = yield from self.end(None, error)
+            if stand_in and isinstance(error, Exception):
+                return stand_in
+            raise
+        return (yield from self.end(result, None))
 
     def end(self, result: Any, error: BaseException | None) -> Steps[Any]:
         """Returns the result as it was stored."""
@@ -112,9 +120,8 @@ class Execution:
         if call.decisions and call.has_run and (message := message_in(result, call.proposed["id"])):
             message.response_metadata[marks.APPROVED] = True
         has_effects = call.has_effects or call.record.attempt or call.decisions
-        is_cut_off = has_effects and any(
-            map(got_no_answer, [error] if error else self.handled_errors)
-        )
+        failures = [error] if error else self.handled_errors
+        is_cut_off = has_effects and any(map(got_no_answer, failures))
         is_unclear = isinstance(error, OutcomeUnknownError)
         if call.record.attempt is None and not (is_unclear or is_cut_off):
             if call.run:
@@ -225,10 +232,9 @@ def take_stored_decision(is_wanted: Callable[[Any], object] = bool) -> Any:
     return None
 
 
-class ToolWatcher(BaseCallbackHandler):
+class ToolWatcher(upstream.TaskStopper):
     """Catches a wrapper that goes round the gate, with a copy of the tool that it has elsewhere."""
 
-    raise_error = True
     ignore_chain = ignore_llm = ignore_chat_model = ignore_retriever = True
 
     def __init__(self) -> None:
@@ -242,7 +248,7 @@ class ToolWatcher(BaseCallbackHandler):
         if (found := self.find(kwargs.get("metadata"))) is None:
             return
         (call, tool), name = found, serialized["name"]
-        if name == call.proposed["name"] or kwargs.get("tool_call_id") == call.proposed["id"]:
+        if call.is_started_by(name, kwargs.get("tool_call_id")):
             parameters = Parameters(tool if tool and tool.name == name else None)
             execution = Execution(call, name, parameters)
             if result := run(execution.begin(kwargs.get("inputs") or {}, as_sent=True)):

@@ -10,14 +10,13 @@ from uuid import UUID
 from weakref import WeakSet, WeakValueDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
-from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
+from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.messages import ToolCall
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.runtime import ExecutionInfo, get_runtime
-from langgraph.types import Command
 
 from agentkit import _upstream as upstream
 from agentkit._calls.arguments import Parameters
@@ -46,7 +45,7 @@ guarded_tool_nodes: WeakSet[Any] = WeakSet()
 class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
     """Serves `wrap_tool_call` and its async twin from `_around_tool`, behind the call's gate."""
 
-    _governs_sub_agents = False
+    _governs_sub_agents = _is_around_the_model = False
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate = Gate.of(request)
@@ -95,7 +94,9 @@ class Gate(ToolWatcher):
 
     def __init__(self, call: Call, outer: "Gate | None" = None) -> None:
         super().__init__()
-        self.call, self.outer, self.inner_calls = call, outer, InnerCalls(self)
+        self.call, self.inner_calls = call, InnerCalls(self)
+        self.further_out: list[Gate] = [*outer.further_out, outer] if outer else []
+        """The gates of the calls inside whose tools this one is made, the outermost first."""
         self.hooks: dict[ToolHook, ToolCallRequest] = {}
         """For the calls inside this one, each with the request that its layer was given."""
         self.tool_names: set[str] = set()
@@ -104,8 +105,6 @@ class Gate(ToolWatcher):
         """Those with rules whose start no callback would hear of."""
         self.inherited = outer.hooks_for(call.proposed["name"]) if outer else {}
         call.is_governed = bool(self.inherited)
-        if outer:
-            call.outer = outer.call
         self._agent = upstream.running_agent_name()
         is_unnamed = outer and self._agent == outer._agent
         call.agent = outer.call.proposed["name"] if outer and is_unnamed else self._agent
@@ -128,8 +127,8 @@ class Gate(ToolWatcher):
 
     def hooks_for(self, name: str) -> dict[ToolHook, ToolCallRequest]:
         """The outermost first."""
-        hooks = self.outer.hooks_for(name) if self.outer else {}
-        return hooks | (self.hooks if name in self.tool_names else {})
+        gates = (gate for gate in (*self.further_out, self) if name in gate.tool_names)
+        return {hook: request for gate in gates for hook, request in gate.hooks.items()}
 
     def enter(self, layer: WrapsToolCalls, request: ToolCallRequest) -> Steps[ToolResult]:
         """The outermost of the pack's layers reads the record, and stops an unanswered call."""
@@ -138,7 +137,7 @@ class Gate(ToolWatcher):
         call, plain_run = self.call, None
         call.is_direct = getattr(request.tool, "return_direct", False)
         # Where no layer notes new replies, an old call can only be in a resumed run's first step.
-        may_be_old = hasattr(layer, "_notes_new_replies") or upstream.is_resuming()
+        may_be_old = layer._is_around_the_model or upstream.is_resuming()
         if call.run and call.closing:
             call.run.control.request_drain()  # or a nested graph would go on to its model
         self.is_entered = True
@@ -164,13 +163,8 @@ class Gate(ToolWatcher):
         except Abort as abort:
             raise abort.args[0] from None
         except GraphInterrupt:
-            if (
-                self.outer
-                and call.is_governed
-                and call.can_pause
-                and call.run is self.outer.call.run
-            ):
-                self.outer._has_a_pause_inside = True
+            if call.is_governed and call.can_pause and call.run is self.further_out[-1].call.run:
+                self.further_out[-1]._has_a_pause_inside = True
             raise
         finally:
             self.is_entered = False
@@ -210,10 +204,7 @@ class Gate(ToolWatcher):
             self.silent_tools |= {t.name for t in tools if not upstream.fires_callbacks(t)}
         result = yield from layer._around_tool(request)
         # Only a layer that is around the model too can take a handoff up again.
-        is_around_the_model = hasattr(layer, "_notes_new_replies")
-        if isinstance(result, Command) and result.graph == Command.PARENT and is_around_the_model:
-            return held_back(result, self.call)
-        return result
+        return held_back(result, self.call) if layer._is_around_the_model else result
 
     def through(self, request: ToolCallRequest) -> Steps[ToolResult]:
         call, name = self.call, request.tool_call["name"]
@@ -304,19 +295,10 @@ class Gate(ToolWatcher):
             given = {**given, "args": args} if is_call else args
         self._passing += 1
         try:
-            result = yield (
-                upstream.showing_handled_errors(tool, execution.handled_errors.append),
-                given,
-            )
-        except BaseException as error:
-            if (stand_in := (yield from execution.end(None, error))) and isinstance(
-                error, Exception
-            ):
-                return stand_in
-            raise
+            tool = upstream.showing_handled_errors(tool, execution.handled_errors.append)
+            return (yield from execution.around(pass_on((tool, given))))
         finally:
             self._passing -= 1
-        return (yield from execution.end(result, None))
 
 
 @dataclass
@@ -331,13 +313,12 @@ class _GatedRequest(ToolCallRequest):
             vars(self)["tool"] = self.gate.around(self.tool)
 
 
-class InnerCalls(BaseCallbackHandler):
+class InnerCalls(upstream.TaskStopper):
     """Brings the calls that are made inside a tool to a gate, if their own agent has none.
 
     From a callback it can pause or refuse a call, but not change it.
     """
 
-    raise_error = True
     ignore_llm = ignore_chat_model = ignore_retriever = True
 
     def __init__(self, gate: Gate) -> None:
@@ -372,42 +353,32 @@ class InnerCalls(BaseCallbackHandler):
             )
 
     def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **event: Any) -> None:
-        name, call_id = serialized["name"], event.get("tool_call_id")
-        gate = gate_of_task() if upstream.running_task() else None
-        is_its_own = gate and (
-            name == gate.call.proposed["name"] or call_id == gate.call.proposed["id"]
+        name, call_id, args = (
+            serialized["name"],
+            event.get("tool_call_id"),
+            event.get("inputs") or {},
         )
-        if gate and is_its_own:
-            if gate.is_entered or not (
-                gate.inherited or gate.call.has_history or upstream.is_resuming()
-            ):
+        gate = gate_of_task() if upstream.running_task() else None
+        if gate and gate.call.is_started_by(name, call_id):
+            is_bound = gate.inherited or gate.call.has_history or upstream.is_resuming()
+            if gate.is_entered or not is_bound:
                 return
-        elif self.gate.hooks_for(name):
-            proposed = ToolCall(
-                name=name, args=event.get("inputs") or {}, id=call_id or str(run_id)
-            )
+        elif self.gate.hooks_for(name):  # a tool invokes it by hand
+            proposed = ToolCall(name=name, args=args, id=call_id or str(run_id))
             call = Call(self.gate.call.task, Origin(str(run_id), proposed), None, None)
             call.can_pause, gate = False, Gate(call, self.gate)
         else:
             return
         # A callback is not given the tool. The agent's own of that name will do, if it is alike.
         theirs = next(iter(gate.inherited.values()), None) or self._request
-        alike = (
-            t
-            for t in theirs.runtime.tools
-            if (t.name, t.description) == (name, serialized["description"])
-        )
-        gate.call.is_fixed = True
-        request = ToolCallRequest(
-            gate.call.proposed | {"args": event.get("inputs") or {}},
-            next(alike, None),
-            theirs.state,
-            theirs.runtime,
-        )
+        alike = {(t.name, t.description): t for t in theirs.runtime.tools}
+        tool, gate.call.is_fixed = alike.get((name, serialized["description"])), True
+        sent = gate.call.proposed | {"args": args}
+        request = ToolCallRequest(sent, tool, theirs.state, theirs.runtime)
         steps = relay(gate.enter(_NO_LAYER, request), partial(self._start, gate, request))
         self._under_way[run_id] = gate, steps
         if result := self._go_on(run_id, partial(next, steps)):
-            if is_its_own:
+            if gate.call.origin.key != str(run_id):
                 raise TaskResult(gate.call.task, result)
             raise NotAllowedError(f"{name}: {message_in(result, ...).text}")  # type: ignore[union-attr]
 
@@ -450,9 +421,6 @@ class InnerCalls(BaseCallbackHandler):
                 raise TaskResult(gate.call.task, result)
 
 
-upstream.may_stop_tasks(Gate)
-upstream.may_stop_tasks(InnerCalls)
-
 _NO_LAYER = WrapsToolCalls()
 # For hooks that run in a callback, where the task's own call may be another.
 _standing_in: ContextVar[Gate | None] = ContextVar("agentkit_gate", default=None)
@@ -473,21 +441,14 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     if task is None or not calls:
         return None
     channels, run = upstream.running_channels(), current_run()
-    manager = get_config().get("callbacks")
-    above = (
-        upstream.handed_down(manager, InnerCalls)
-        if isinstance(manager, BaseCallbackManager)
-        else None
-    )
-    origin = Origin.of(task.thread_id, channels["messages"].get(), calls)
-    outer = above.gate if above else None
+    origin, outer = Origin.of(task.thread_id, channels["messages"].get(), calls), enclosing_gate()
     call = Call(task, origin, run, store_of_task(task, outer.call.store if outer else None))
     call.channels, call.top_checkpoint_id = channels, upstream.top_checkpoint_id()
     if outer and not run:  # a pause reaches the caller only through the checkpoints that they share
         is_part = call.top_checkpoint_id == outer.call.top_checkpoint_id
         call.can_pause = is_part and bool(call.store) == bool(outer.call.store)
     gate = _gates[id(task)] = Gate(call, outer)
-    _listen(manager, gate)
+    _listen(get_config().get("callbacks"), gate)
     return gate
 
 
@@ -500,11 +461,9 @@ def enclosing_gate() -> Gate | None:
 
 def current_tenant() -> str | None:
     """That of the thread, or of the one whose tool has started this run on another."""
-    tenant = own.store.tenant if (own := current_run()) else None
-    gate = enclosing_gate()
-    while gate and not tenant:
-        tenant, gate = gate.call.run.store.tenant if gate.call.run else None, gate.outer
-    return tenant
+    gates = [*gate.further_out, gate] if (gate := enclosing_gate()) else []
+    runs = [current_run(), *(each.call.run for each in reversed(gates))]
+    return next((run.store.tenant for run in runs if run and run.store.tenant), None)
 
 
 def store_of_task(task: ExecutionInfo, outer: ThreadStore | None = None) -> ThreadStore | None:

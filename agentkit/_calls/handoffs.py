@@ -4,68 +4,51 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage, convert_to_messages
+from langchain_core.messages import convert_to_messages
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
-from langgraph.config import get_config
 from langgraph.errors import ParentCommand
 from langgraph.types import Command, Send
 
 from agentkit import _marks as marks
 from agentkit import _upstream as upstream
 from agentkit._calls.call import Call
-from agentkit._messages import latest_calls, message_in, result_for
+from agentkit._messages import latest_turn, message_in, result_for
 
 
-def held_back(command: Command[Any], call: Call) -> Any:
-    """An ordinary result that carries the command. A lone handoff goes at once."""
-    if not (reply := call.origin.reply) or len(reply.tool_calls) == 1:
+def held_back(command: Any, call: Call) -> Any:
+    """For a handoff, an ordinary result that carries its command. A lone one goes at once."""
+    is_a_handoff = isinstance(command, Command) and command.graph == Command.PARENT
+    if not (is_a_handoff and call.origin.reply and call.origin.reply.tool_calls[1:]):
         return command
     message = message_in(command, call.proposed["id"])
     message = (message or result_for(call.proposed, "Handed off.", "success")).model_copy(deep=True)
     goto = command.goto if isinstance(command.goto, list | tuple) else [command.goto]
     update = dict(command.update or {})
     encoding, data = _serde().dumps_typed([list(goto), update])
-    message.response_metadata[marks.HANDOFF] = [
-        upstream.top_checkpoint_id(),
-        encoding,
-        b64encode(data).decode(),
-    ]
-    call.is_held_back = True
+    held = [upstream.top_checkpoint_id(), encoding, b64encode(data).decode()]
+    message.response_metadata[marks.HANDOFF], call.is_held_back = held, True
     # Its entry stays in this agent's trail, which goes with the command.
     return Command(update={"messages": [message], "audit": update.get("audit", [])[-1:]})
 
 
 def hand_off_if_due(state: Mapping[str, Any]) -> None:
     """Before a model turn. The workflow gets the reply with all its results, and the trail."""
-    results = [result for _, result in latest_calls(state["messages"]) if result]
-    held = [
-        r.response_metadata[marks.HANDOFF] for r in results if marks.HANDOFF in r.response_metadata
-    ]
-    # One that was cancelled with its turn has another checkpoint.
-    due = [
-        (encoding, b64decode(data))
-        for at, encoding, data in held
-        if at == upstream.top_checkpoint_id()
-    ]
-    if not due:
+    goto, update, turn = list[Any](), dict[str, Any](), latest_turn(state.get("messages", ()))
+    for held in filter(None, (each.response_metadata.get(marks.HANDOFF) for each in turn)):
+        checkpoint_id, encoding, data = held
+        if checkpoint_id == upstream.top_checkpoint_id():  # or it was cancelled with its turn
+            targets, more = _serde().loads_typed((encoding, b64decode(data)))
+            goto, update = goto + targets, update | more
+    if not (goto or update):
         return
-    goto, update = list[Any](), dict[str, Any]()
-    for targets, more in map(_serde().loads_typed, due):
-        goto, update = goto + targets, update | more
-    start = max(n for n, each in enumerate(state["messages"]) if isinstance(each, AIMessage))
-    turn = [_unmarked(each) for each in state["messages"][start:]]
     # A sub-agent's own messages would come between its caller's call and the result.
-    if not upstream.is_inside_a_tool(
-        get_config()["configurable"]["checkpoint_ns"].split("|")[-2:-1]
-    ):
+    if not upstream.is_inside_a_tool(upstream.running_namespaces()[-2:-1]):
+        turn = list(map(_unmarked, turn))
         update = _with_turn(update, turn) | {key: state[key] for key in state.keys() & {"audit"}}
-        carries = (
-            isinstance(getattr(each, "arg", None), dict) and "messages" in each.arg for each in goto
-        )
-        goto = [
-            Send(each.node, _with_turn(each.arg, turn)) if it else each
-            for each, it in zip(goto, carries, strict=True)
-        ]
+        for n, target in enumerate(goto):
+            match target:
+                case Send(arg={"messages": _}):
+                    goto[n] = Send(target.node, _with_turn(target.arg, turn))
     raise ParentCommand(Command(graph=Command.PARENT, goto=goto, update=update))
 
 

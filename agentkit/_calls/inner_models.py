@@ -7,7 +7,6 @@ from typing import Any, Self, TypeAlias
 from uuid import UUID
 from weakref import WeakValueDictionary
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import LLMResult
 from langgraph.runtime import ExecutionInfo
@@ -33,10 +32,10 @@ class ModelCall:
 ModelHook: TypeAlias = Callable[[ModelCall], Steps[BaseMessage | None]]
 
 
-class ModelScope(BaseCallbackHandler):
+class ModelScope(upstream.TaskStopper):
     """One task's hooks. LangChain hands it down to all that runs inside the task."""
 
-    raise_error = run_inline = True
+    run_inline = True
     ignore_agent = ignore_chain = ignore_retriever = True
 
     def __init__(self, task: ExecutionInfo, hooks: list[ModelHook], outer: Self | None) -> None:
@@ -62,9 +61,8 @@ class ModelScope(BaseCallbackHandler):
             started = scope._running[run_id] = []
             for hook in scope.hooks:
                 given = list(prompt or shown)
-                started.append(
-                    steps := hook(ModelCall(name, given, tools, scope._node, scope._channels))
-                )
+                steps = hook(ModelCall(name, given, tools, scope._node, scope._channels))
+                started.append(steps)
                 if (changed := next(steps, given)) != given:
                     if prompt is None:
                         raise HookMistakeError(
@@ -87,8 +85,6 @@ class ModelScope(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **event: Any) -> None:
         self._running.pop(run_id, None)
 
-
-upstream.may_stop_tasks(ModelScope)
 
 # By the `id` of a task's ExecutionInfo. The task's callback manager keeps each one alive.
 _scopes: WeakValueDictionary[int, ModelScope] = WeakValueDictionary()

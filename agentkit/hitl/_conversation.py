@@ -286,11 +286,8 @@ def checked_state(agent: Graph, state: object) -> dict[str, Any]:
 def checked_thread_id(thread_id: object) -> str:
     name = str(thread_id) if isinstance(thread_id, str | int | UUID) else ""
     expected = f"text of 1 to {_MAX_THREAD_ID_CHARACTERS} characters, none NUL or half an emoji"
-    require(
-        0 < len(name) <= _MAX_THREAD_ID_CHARACTERS and not _UNSTORABLE.search(name),
-        "thread_id",
-        expected,
-    )
+    is_an_id = 0 < len(name) <= _MAX_THREAD_ID_CHARACTERS and not _UNSTORABLE.search(name)
+    require(is_an_id, "thread_id", expected)
     return name
 
 

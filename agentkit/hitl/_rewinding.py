@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from agentkit import _marks as marks
 from agentkit._errors import AgentConfigError, NotAllowedError
 from agentkit._ledger import sql
-from agentkit._messages import message_in, users_messages
+from agentkit._messages import every_call, message_in, users_messages
 from agentkit._text import say, shorten
 from agentkit.hitl._view import ThreadView
 
@@ -38,12 +38,8 @@ def removed_from(view: ThreadView, message_id: str | None) -> list[BaseMessage]:
 
 
 def _proposed_in(messages: Sequence[BaseMessage]) -> list[tuple[str, object]]:
-    own = (
-        m
-        for m in messages
-        if isinstance(m, AIMessage) and marks.DELIVERY not in m.response_metadata
-    )
-    return [(call["name"], call["args"]) for reply in own for call in reply.tool_calls]
+    own = [message for message in messages if marks.DELIVERY not in message.response_metadata]
+    return [(call["name"], call["args"]) for call, _ in every_call(own)]
 
 
 def refuse_past_an_effect(view: ThreadView, dropped: list[BaseMessage]) -> None:

@@ -184,9 +184,6 @@ class _Guard(ToolWatcher):
         return self._calls.get(task.task_id) if task and is_ungated else None
 
 
-upstream.may_stop_tasks(_Guard)
-
-
 def is_guarded(graph: Graph) -> bool:
     return upstream.tool_node(graph) in guarded_tool_nodes
 

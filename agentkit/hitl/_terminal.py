@@ -37,16 +37,14 @@ def ask_in_terminal(
         ```
     """
     require(language in LANGUAGES, "ask_in_terminal's language", '"en" or "zh"')
-    name = to_json(call.name)
+    name, args = to_json(call.name), to_json(call.args)
     if call.kind == "approval":
-        _show(
-            say("terminal.approval", language, name=name), own_description(call), to_json(call.args)
-        )
+        _show(say("terminal.approval", language, name=name), own_description(call), args)
         return _decide(call, by, language)
     if call.kind == "interrupt":
         _show(say("terminal.question", language, name=name), to_json(call.value))
         return call.answer(json_or(text := _read_something(say("terminal.answer", language)), text))
-    _show(say("terminal.client_tool", language, name=name), to_json(call.args))
+    _show(say("terminal.client_tool", language, name=name), args)
     text = _read_something(say("terminal.result", language))
     return call.error(text[1:].strip()) if text[0] in "!！" else call.result(json_or(text, text))
 

@@ -93,9 +93,7 @@ class Thread:
         ids = [getattr(answer, "id", None) for answer in answers]
         if late := [p for p in view.answered if p.id in ids and p.question.status == "expired"]:
             yield from self.proceed(view)
-            raise StaleAnswerError(
-                say("error.expired", self.store.language, name=late[0].call.name)
-            )
+            raise StaleAnswerError(self._say("error.expired", name=late[0].call.name))
         return (yield from self.answer(view, answers)).turn()
 
     def cancel(self, *, force: bool = False) -> Steps[Turn]:
@@ -111,20 +109,16 @@ class Thread:
     def withdraw(self, review_id: str) -> Steps[Turn]:
         def its_record() -> CallRecord:
             for record in self.store.matching(lambda record: record.is_live):
-                if record.for_staff and review_id in (
-                    record.for_staff.id,
-                    record.for_staff.current_id,
-                ):
+                if (review := record.for_staff) and review_id in (review.id, review.current_id):
                     return record
-            shown = shorten(repr(review_id), 80)
-            raise StaleAnswerError(say("error.no_review", self.store.language, id=shown))
+            raise StaleAnswerError(self._say("error.no_review", id=shorten(repr(review_id), 80)))
 
         def withdraw(record: CallRecord) -> None:
             record.cancel()
             if (review := record.for_staff) and review.status == "approved" and not record.attempt:
                 review.close("withdrawn")  # a later layer's question was open
             if not review or review.status != "withdrawn":
-                raise StaleAnswerError(say("error.too_late", self.store.language, name=record.name))
+                raise StaleAnswerError(self._say("error.too_late", name=record.name))
 
         yield blocking(self.store.read)
         withdraw(deepcopy(its_record()))  # so that "too late" does not wait for the lock
@@ -151,10 +145,9 @@ class Thread:
         view = yield from self.hold()
         for record in self.store.matching(lambda record: record.is_live):
             if record.is_started or (record.unknown and record.unknown.is_open):
-                text = say("error.delete_unknown", self.store.language, name=record.name)
-                raise NotAllowedError(text)
+                raise NotAllowedError(self._say("error.delete_unknown", name=record.name))
         if not (yield from send_unsent(endings.layers_of(self.agent), view.top.values)):
-            raise NotAllowedError(say("error.delete_unsent", self.store.language))
+            raise NotAllowedError(self._say("error.delete_unsent"))
         yield from self._intend("delete")
         yield from self._erase(view)
 
@@ -220,9 +213,8 @@ class Thread:
             yield blocking(self._catch_up, view, force)
             yield from self._leave_behind(view, is_behind=is_behind)
         if row.intent == "rewind":
-            with suppress(
-                errors.AgentConfigError, NotAllowedError
-            ):  # it had got that far, or is too late
+            # It had got that far, or is too late.
+            with suppress(errors.AgentConfigError, NotAllowedError):
                 return (yield from self.drop(view, row.intent_target))
             return (yield from self.end(view))
         return view
@@ -315,9 +307,8 @@ class Thread:
         """Checks the answer at once, so that nothing runs if any of a batch is refused."""
         accepted, kind, language = deepcopy(pause.question), pause.call.kind, self.store.language
         if answer.kind != kind:
-            raise invalid_answer(
-                accepted, f"its kind is {kind!r}, so use {_METHODS[kind]}", language
-            )
+            why = f"its kind is {kind!r}, so use {_METHODS[kind]}"
+            raise invalid_answer(accepted, why, language)
         accepted.accept(read_answer(accepted, answer.value, self.store))
         if accepted.status == "approved" and (accepted.asker or accepted.edit is not None):
             try:
@@ -433,8 +424,9 @@ class Thread:
             refused = (p for p in (yield from self.view()).answered if p.question.is_positional)
             reopen: Change = lambda record: record.questions[-1].reopen()  # noqa: E731
             yield blocking(self.store.change_all, [(p.record, reopen) for p in refused])
-            text = say("error.refused_answer", self.store.language, problem=explain(error))
-            raise InvalidAnswerError(text) from None
+            raise InvalidAnswerError(
+                self._say("error.refused_answer", problem=explain(error))
+            ) from None
         except Exception as error:
             if is_refused_request(error):  # so no sweep sends it again
                 yield from self._rest((yield from self.view()))
@@ -445,9 +437,7 @@ class Thread:
         if reasons := [why for key, why in run.obstacles.items() if not deliver or key in deliver]:
             raise could_not_run(reasons[0], self.store.language)
         if finished := upstream.finished_state(self.agent, output, self._saver.written):
-            return ThreadView(
-                GraphState(self.agent, finished), self.store, {}
-            )  # which spares a read
+            return ThreadView(GraphState(self.agent, finished), self.store, {})  # with no read
         view = yield from self.view()
         for pause in view.unanswered:  # some serializers drop a question's schema
             schema = self._saver.schemas.get(str(pause.question.interrupt_id))
@@ -520,6 +510,9 @@ class Thread:
             view = yield from self.view()
         return view
 
+    def _say(self, key: str, **values: object) -> str:
+        return say(key, self.store.language, **values)
+
     def _config(self, closing: bool, **extra: Any) -> RunnableConfig:
         return thread_config(self.id, **extra, **({CLOSING_KEY: True} if closing else {}))
 
@@ -544,9 +537,8 @@ def _require_it_to_merge(channel: Any, key: str, state: Mapping[str, Any], value
 
 def refuse_if_with_staff(view: ThreadView) -> None:
     if waiting := view.with_staff:
-        raise NotAllowedError(
-            say("error.with_staff", view.store.language, name=waiting[0].call.name)
-        )
+        name = waiting[0].call.name
+        raise NotAllowedError(say("error.with_staff", view.store.language, name=name))
 
 
 def _match(view: ThreadView, answers: Answers) -> list[tuple[Pause, Answer]]:
