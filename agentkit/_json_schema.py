@@ -146,9 +146,8 @@ class _Check:
         self.dialect: Any = validators.validator_for(schema, default=Draft202012Validator)
         self._stock, self._error = self.dialect.VALIDATORS, ValidationError
         self._has_key_patterns = "'patternProperties':" in repr(schema)
-        own = {
-            name: getattr(self, name) for name in (*self._stock, "default") if hasattr(self, name)
-        }
+        keywords = (*self._stock, "default")
+        own = {name: getattr(self, name) for name in keywords if hasattr(self, name)}
         self._validator = validators.extend(self.dialect, own)  # type: ignore[no-untyped-call]
         # This thread's CPU time, so that a busy server gives the same answers.
         self._deadline = time.thread_time() + seconds

@@ -65,25 +65,22 @@ def _check_names(middleware: Stack) -> None:
 
 def _check_order(middleware: Stack) -> Iterator[str]:
     """Raises for a rule that is required, and yields a warning for any other."""
-    ruled = []
+    rules: dict[str, Sequence[Placement]] = {each.name: () for each in middleware}
     for each in middleware:
         declared = getattr(each, "placement", None)
         try:
-            ruled.append((each, () if declared is None else read_placements(declared, each.name)))
+            rules[each.name] = () if declared is None else read_placements(declared, each.name)
         except AgentConfigError as error:
             if _is_meant_as_a_rule(declared):
                 raise
-            ruled.append((each, ()))
             yield f"{error} It is ignored; if it means something else, rename it."
-    for (outer, outer_rules), (inner, inner_rules) in combinations(ruled, 2):
-        broken = [(r, inner, outer) for r in inner_rules if _picks(r.before, outer, inner)]
-        broken += [(r, outer, inner) for r in outer_rules if _picks(r.after, inner, outer)]
+    for outer, inner in combinations(middleware, 2):
+        broken = [(r, inner, outer) for r in rules[inner.name] if _picks(r.before, outer, inner)]
+        broken += [(r, outer, inner) for r in rules[outer.name] if _picks(r.after, inner, outer)]
         for rule, owner, other in broken:
             harm = rule.because.replace("{self}", owner.name).replace("{other}", other.name)
-            problem = (
-                f"{inner.name} is listed after {outer.name}, so {harm.rstrip('.')}. List "
-                f"{inner.name} first."
-            )
+            fix = f"List {inner.name} first."
+            problem = f"{inner.name} is listed after {outer.name}, so {harm.rstrip('.')}. {fix}"
             if rule.required:
                 raise AgentConfigError(problem)
             yield problem
@@ -96,10 +93,8 @@ def _is_meant_as_a_rule(declared: object) -> bool:
 
 
 def _picks(others: Any, other: Middleware, owner: Middleware) -> bool:
-    if others is None:
-        return False
-    if isinstance(others, type | tuple):
-        return isinstance(other, others)
+    if isinstance(others, type | tuple | None):
+        return isinstance(other, others or ())
     try:
         return bool(others(other))
     except Exception as error:
@@ -184,9 +179,14 @@ def _tools_named_by(middleware: Middleware) -> Collection[str]:
 
 class Declaration(NamedTuple):
     where: str
-    extras: tuple[Any, ...]
-    all_extras: tuple[Any, ...]
-    """Also those that LangGraph does not look for, inside a union or ReadOnly."""
+    hint: Any
+
+    @property
+    def extras(self) -> tuple[Any, ...]:
+        """The items of its `Annotated[...]`, if that is where LangGraph looks for it."""
+        is_wrapped = typing.get_origin(self.hint) in (Required, NotRequired)
+        hint = typing.get_args(self.hint)[0] if is_wrapped else self.hint
+        return typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ()
 
     @property
     def merges(self) -> bool:
@@ -202,8 +202,7 @@ def _declarations(middleware: Stack, state_schema: type | None) -> dict[str, lis
         for each in _lineage(schema):
             for key, hint in typing.get_type_hints(each, include_extras=True).items():
                 where = f"{each.__name__} (the state_schema of {owner})"
-                declaration = Declaration(where, _extras(hint), tuple(_all_extras(hint)))
-                declared.setdefault(key, []).append(declaration)
+                declared.setdefault(key, []).append(Declaration(where, hint))
     return declared
 
 
@@ -215,13 +214,8 @@ def _lineage(schema: type) -> Iterator[type]:
     yield schema
 
 
-def _extras(hint: Any) -> tuple[Any, ...]:
-    if typing.get_origin(hint) in (Required, NotRequired):
-        (hint,) = typing.get_args(hint)
-    return typing.get_args(hint)[1:] if typing.get_origin(hint) is Annotated else ()
-
-
 def _all_extras(hint: Any) -> Iterator[Any]:
+    """Also those that LangGraph does not look for, inside a union or ReadOnly."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         yield from (*_all_extras(parts[0]), *parts[1:])
@@ -249,7 +243,7 @@ def _check_reducers(declared: Mapping[str, list[Declaration]]) -> None:
                 f"{lost}: in {final.where} it is not the last item of Annotated[...], and "
                 f"LangGraph looks only there. Write Annotated[type, marker, {name}]."
             )
-        if any(_is_reducer(extra) or _is_channel(extra) for extra in final.all_extras):
+        if any(_is_reducer(extra) or _is_channel(extra) for extra in _all_extras(final.hint)):
             raise AgentConfigError(
                 f"{lost}: in {final.where} its Annotated[...] is inside another type, and "
                 "LangGraph looks only at the outermost. Write Annotated[type | None, reducer], "

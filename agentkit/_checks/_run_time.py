@@ -10,6 +10,7 @@ from langgraph.channels import LastValue
 from langgraph.errors import GraphInterrupt, InvalidUpdateError
 from langgraph.types import Command
 
+from agentkit import _upstream as upstream
 from agentkit._calls.call import mark_model_calls
 from agentkit._calls.gate import Gate, require_both_forms
 from agentkit._errors import AgentConfigError, HookMistakeError
@@ -17,16 +18,7 @@ from agentkit._messages import message_in
 from agentkit._model_calls import is_packs_hook
 from agentkit._steps import Steps, arun, run
 from agentkit._text import did_you_mean
-from agentkit._upstream import (
-    HOOKS,
-    NODE_HOOKS,
-    Graph,
-    Middleware,
-    StandIn,
-    defines,
-    has_hook,
-    jump_targets,
-)
+from agentkit._upstream import HOOKS, NODE_HOOKS, Graph, Middleware, StandIn, defines, has_hook
 
 _ABSENT = object()
 # How each hook returns a state key.
@@ -202,7 +194,7 @@ class _CheckedCall:
             )
 
     def _check_jump(self, target: object) -> None:
-        if not target or target in jump_targets(self._middleware, self._hook):
+        if not target or target in upstream.jump_targets(self._middleware, self._hook):
             return
         if self._hook in NODE_HOOKS:
             if target not in ("model", "tools", "end"):

@@ -11,23 +11,27 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ToolCallRequest
 from langchain_core.messages import BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.tools import BaseTool, tool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
 
 from agentkit import AgentConfigError, Conversation, create_agent, create_middleware
+from agentkit._calls.arguments import InvalidArguments, Parameters
 from agentkit._messages import every_call, with_update
 from agentkit._steps import Steps, pass_on
 from agentkit._text import describe, plain, printable, shorten
 from agentkit._upstream import Graph, Middleware
 from agentkit.hitl import Answer, PendingCall, Turn
-from agentkit.testing._checked_tool import CheckedTool, GivenTool
 from agentkit.testing._scripted_model import FixedReply, ScriptedModel, tool_call
 
 Factory = Callable[[], Middleware | Sequence[Middleware]]
+_Tool: TypeAlias = BaseTool | Callable[..., Any]
+GivenTool: TypeAlias = _Tool | tuple[_Tool, dict[str, Any]]
 
 _SECONDS_TO_MEET = 1.0
 _MAX_ROUNDS = 10
@@ -68,13 +72,13 @@ def check_middleware(
         )
     broken: dict[str, Exception] = {}
     unreached = []
-    own = [CheckedTool(each) for each in tools or [lookup]]
-    for tool, (situation, (check, all_modes)) in product(own, _CHECKS.items()):
-        name = f"{situation} of {tool.name}({tool.args(_TOPICS[0])})" if tools else situation
-        modes, reached = [m for m in all_modes if tool.runs_sync or m.startswith("a")], False
+    own = [_CheckedTool(each) for each in tools or [lookup]]
+    for called, (situation, (check, all_modes)) in product(own, _CHECKS.items()):
+        name = f"{situation} of {called.name}({called.args(_TOPICS[0])})" if tools else situation
+        modes, reached = [m for m in all_modes if called.runs_sync or m.startswith("a")], False
         try:
             for mode in modes:
-                check(agent := _TestAgent(factory, context, answer, mode, own, tool))
+                check(agent := _TestAgent(factory, context, answer, mode, own, called))
                 reached |= agent.starts > 0 and "error" not in agent.statuses
         except Exception as error:
             reason = str(error) if isinstance(error, _Broke) else describe(error)
@@ -104,6 +108,42 @@ class _Notes(AgentState[Any]):
     check_notes: Annotated[list[str], operator.add]
 
 
+class _CheckedTool:
+    """A tool to call, and the arguments to call it with."""
+
+    def __init__(self, given: GivenTool) -> None:
+        function, self._given = given if isinstance(given, tuple) else (given, {})
+        self.tool = function if isinstance(function, BaseTool) else tool(function)
+        self.name = self.tool.name
+        self.runs_sync = getattr(self.tool, "func", True) is not None  # those from MCP do not
+        try:
+            Parameters(self.tool).check(self.args("apples"))
+        except InvalidArguments as error:
+            raise AgentConfigError(
+                f"check_middleware has no valid arguments for {self.name!r}: {error}. Give them "
+                f"with the tool, as in tools=[({self.name}, {{name: value}})]."
+            ) from None
+
+    def args(self, text: str) -> Any:
+        """Those that were given, and the required rest made up, with `text` for each string."""
+        schema = convert_to_openai_tool(self.tool)["function"]["parameters"]
+        return _made_up({**schema, "type": "object"}, text) | self._given
+
+
+def _made_up(schema: Any, text: str) -> Any:
+    match schema:
+        case {"examples": [value, *_]} | {"enum": [value, *_]} | {"const": value}:
+            return value
+        case {"type": "object"}:
+            parts = schema.get("properties", {})
+            return {name: _made_up(parts.get(name), text) for name in schema.get("required", ())}
+        case {"type": "array"}:
+            return [_made_up(schema.get("items"), text)]
+        case {"type": "integer" | "number" | "boolean" as kind}:
+            return True if kind == "boolean" else schema.get("minimum", 1)
+    return text
+
+
 @dataclass
 class _TestAgent:
     """The user's text lists topics, and the model calls the tool once for each.
@@ -116,8 +156,8 @@ class _TestAgent:
     context: Any
     hooks_answer: Any
     mode: str
-    tools: list[CheckedTool]
-    called: CheckedTool
+    tools: list[_CheckedTool]
+    called: _CheckedTool
 
     def __post_init__(self) -> None:
         self.model = ScriptedModel([self._reply], repeat=True)

@@ -56,7 +56,7 @@ class _Learned:
 
     multimodal: bool
     takes_forced_choice: bool = True
-    takes_images: bool = True
+    refused_images: bool = False
 
 
 class ChatQwen(ChatTongyi):
@@ -216,10 +216,11 @@ class _Exchange:
         self._usage: UsageMetadata | None = None
         self._reminder: list[dict[str, Any]] = []
         self._retries, self._pause = 0, 0.0
-        self._done = self._rerouted = self._forced = self._refused_images = False
+        self._done = self._rerouted = self._forced = False
         self._messages = to_wire(messages)
         self._multimodal = self._learned.multimodal or has_images(self._messages)
-        if not self._learned.takes_images:
+        # On the multimodal path, a refusal may have been about that one request.
+        if self._learned.refused_images and not self._learned.multimodal:
             self._leave_out_images(just_sent(messages))
 
     def run(self) -> Iterator[ChatGenerationChunk]:
@@ -294,8 +295,6 @@ class _Exchange:
         reply, name = self._reply, self._model.model_name
         chunks = ([] if self._live else reply.chunks) + reply.close()
         self._learned.multimodal = self._multimodal
-        if self._multimodal or self._refused_images:
-            self._learned.takes_images = self._multimodal
         if reply.usage:
             self._usage = add_usage(self._usage, reply.usage)
         if self._model._needs_valid_call and (broken := reply.broken_calls()):
@@ -358,7 +357,7 @@ class _Exchange:
 
     def _adapt_to(self, error: DashScopeError) -> bool:
         if has_images(self._messages) and _TAKES_NO_IMAGES.search(error.message):
-            self._refused_images = True
+            self._learned.refused_images = True
             newest = just_sent(self._conversation)
             if not has_images(self._messages[newest:]):
                 return self._leave_out_images(newest)

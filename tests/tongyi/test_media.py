@@ -102,6 +102,23 @@ def test_current_models_take_images_on_their_own_path(qwen, name):
     assert model.profile["image_inputs"]
 
 
+def test_a_text_model_that_refused_a_new_image_is_not_sent_it_again(qwen):
+    server, model = qwen("好", model="qwen-plus")
+    with pytest.raises(ModelInvalidRequestError):
+        model.invoke([HumanMessage([IMAGE])])
+    model.invoke([HumanMessage([IMAGE]), "问"])
+    assert [request.multimodal for request in server.requests] == [True, False]
+
+
+def test_a_model_that_takes_images_is_still_sent_them_after_a_refusal(qwen):
+    refusal = FakeDashScope.error("InvalidParameter", "Unexpected item type in content.")
+    server, model = qwen(refusal, "猫", model="qwen3.7-plus")
+    with pytest.raises(ModelInvalidRequestError):
+        model.invoke([HumanMessage([IMAGE])])
+    model.invoke([HumanMessage([IMAGE]), "问"])
+    assert server.requests[1].messages[0]["content"] == [{"image": URL}]
+
+
 def test_an_expired_image_is_named_and_the_new_one_is_still_sent(qwen):
     server, model = qwen(UNREADABLE, "猫", "猫", model="qwen3.7-plus")
     history = [HumanMessage([IMAGE]), AIMessage("猫"), HumanMessage([IMAGE])]
