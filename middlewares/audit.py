@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial, reduce, wraps
@@ -54,6 +53,7 @@ from .tool_policy import ToolPolicyMiddleware
 
 
 Entry: TypeAlias = dict[str, Any]
+State: TypeAlias = Mapping[str, Any]
 
 MAX_TEXT_CHARACTERS = 1_000
 MASKED = "***"
@@ -62,6 +62,7 @@ _UNSENT = "unsent"
 # Shorter values are masked as arguments, but would match all over ordinary text.
 _MIN_SECRET_CHARACTERS = 3
 _MAX_FAILED_PARSES = 20  # each can read the whole text
+_id_of = operator.itemgetter("id")
 
 
 def _thread_id() -> str | None:
@@ -237,9 +238,12 @@ def append_entries(trail: list[Entry], new: list[Entry]) -> list[Entry]:
     workflow honours it, and so that a replay gives the same trail after the option has changed.
     An unsent entry outlasts the bound, until it is written again without its mark.
     """
+    keep, ids = bound_of(new), set(map(_id_of, new))
+    if not keep and len(ids) == len(new) and ids.isdisjoint(map(_id_of, trail)):
+        return [*trail, *new]  # the usual write, which need not index a long trail
     known = {entry["id"]: entry for entry in trail}
     sent = {entry["id"]: entry for entry in new if _UNSENT not in entry}
-    if keep := bound_of(new):
+    if keep:
         # What comes before a known entry was here too, and has been dropped.
         new = new[max((n for n, entry in enumerate(new) if entry["id"] in known), default=0) :]
     for entry in new:
@@ -268,7 +272,7 @@ class Round(TypedDict):
     """Each call's id and name, by the id of its entry."""
 
 
-def last_round(state: Mapping[str, Any], new: Iterable[Entry] = ()) -> Round | None:
+def last_round(state: State, new: Iterable[Entry] = ()) -> Round | None:
     """From the trail, or from `audit_round` if the trail has dropped that reply."""
     recorded: dict[str, list[str]] = {}
     trail = state.get("audit", [])
@@ -394,9 +398,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             # A call that a guard has already refused still gets its entry.
             unsigned = [m for m in response.result if m.type == "ai" or not signed_status(m)]
             calls.entries[-1]["tool_call_ids"] = _open_call_ids(unsigned)
-        update = self._catch_up(request.state, request.runtime)
-        update["audit"] += calls.entries
-        yield from self._record(update, request.state)
+        update = yield from self._catch_up(request.state, request.runtime, *calls.entries)
         return with_state(response, update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
@@ -422,9 +424,9 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if call.store and call.may_have_run_before:
             inner = (yield blocking(call.store.notes, call.origin.key)) | inner
         inside = sorted(inner.values(), key=lambda each: each["time"])
-        sent = {each["id"]: each for each in (yield from self._resend(inside))}
+        inside = append_entries(inside, (yield from self._resend(inside)))
         yield from self._record(update, request.state)
-        update["audit"][:0] = [sent.get(each["id"], each) for each in inside]
+        update["audit"][:0] = inside
         if isinstance(result, Command) and result.graph == Command.PARENT:
             # A hand-off leaves this agent's state behind, so the trail goes with it.
             update = {"audit": [*request.state.get("audit", ()), *update["audit"]]}
@@ -460,38 +462,33 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
 
     def _after_agent(self, own_hook: Wait, state: Any, runtime: Runtime[Any]) -> Steps[Any]:
         own = yield own_hook
-        update = self._catch_up(state, runtime)
-        yield from self._record(update, state)
+        update = yield from self._catch_up(state, runtime)
         if not update["audit"]:
             return own
         return with_update(own if isinstance(own, Command) else Command(update=own), update)
 
-    def _catch_up(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> dict[str, Any]:
+    def _catch_up(self, state: State, runtime: Runtime[Any], *new: Entry) -> Steps[dict[str, Any]]:
+        """Record what has happened unseen, and then `new`. Returns the state update."""
         checkpoint_id = runtime.execution_info.checkpoint_id if runtime.execution_info else ""
         update = self._changes(state, checkpoint_id)
-        update["audit"][:0] = self._unseen_calls(state)
+        update["audit"] = [*self._unseen_calls(state), *update["audit"], *new]
+        yield from self._record(update, state)
         return update
 
-    def _changes(self, state: Mapping[str, Any], checkpoint_id: str) -> dict[str, Any]:
+    def _changes(self, state: State, checkpoint_id: str) -> dict[str, Any]:
         before = state.get("audit_tracked") or {}
         now = {key: plain(state.get(key)) for key in self._track}
         changed = {key: value for key, value in now.items() if (key, value) not in before.items()}
-        entries = [
-            Stopwatch().entry(
-                f"{checkpoint_id}:{key}",
-                "state",
-                "ok",
-                key=key,
-                before=self._mask.data({key: before.get(key)})[key],
-                after=self._mask.data({key: value})[key],
-            )
-            for key, value in changed.items()
+        entries = []
+        for key, value in changed.items():
             # A key with a reducer starts out as 0 or [], which is no change.
-            if key in before or value
-        ]
+            if key in before or value:
+                old, new = (self._mask.data({key: each})[key] for each in (before.get(key), value))
+                entry = Stopwatch().entry(f"{checkpoint_id}:{key}", "state", "ok", key=key)
+                entries.append(entry | {"before": old, "after": new})
         return {"audit": entries, "audit_tracked": changed} if changed else {"audit": []}
 
-    def _unseen_calls(self, state: Mapping[str, Any]) -> list[Entry]:
+    def _unseen_calls(self, state: State) -> list[Entry]:
         """Entries for the last reply's calls that were answered without coming through here."""
         if (reply := last_round(state)) is None:
             return []
@@ -515,7 +512,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
                 entries.append(Stopwatch().entry(entry_id, "tool", **details))
         return entries
 
-    def _record(self, update: dict[str, Any], state: Mapping[str, Any]) -> Steps[None]:
+    def _record(self, update: dict[str, Any], state: State) -> Steps[None]:
         new, trail = update["audit"], state.get("audit")
         opens_a_round = bool(new) and new[-1]["kind"] == "model"
         # A round begun with no bound ends so: calls that ended before a pause left no note.
@@ -552,12 +549,12 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
             elif is_stored:
                 entry[_UNSENT] = True
             else:
-                self._held[entry["id"]] = deepcopy(entry)
+                self._held[entry["id"]] = _copy(entry)
 
     def _send(self, entry: Entry) -> Steps[bool]:
         try:
             if self._sink is not None:
-                yield Wait(partial(self._sink, deepcopy(entry)))
+                yield blocking(self._sink, _copy(entry))
         except Exception:
             # Failing the run here would lose the result of a tool that has already run.
             logger.exception("The audit sink failed on entry %s, which is kept.", entry["id"])
@@ -574,24 +571,27 @@ REFUSES_MODEL_CALLS = Placement(
 def entries_outside_a_run(layers: Any, call: Call, result: Any, state: Any) -> Steps[list[Entry]]:
     """For a result that is written straight to state. An audit among `layers` gives its options."""
     layer = _audit_among(layers)
-    update = {
-        "audit": [
-            layer._entry(call, Stopwatch(thread_id=call.record.thread_id, store=call.store), result)
-        ]
-    }
+    stopwatch = Stopwatch(thread_id=call.record.thread_id, store=call.store)
+    update = {"audit": [layer._entry(call, stopwatch, result)]}
     yield from layer._record(update, state)
     return update["audit"]
 
 
-def send_unsent(layers: Any, state: Mapping[str, Any]) -> Steps[bool]:
+def send_unsent(layers: Any, state: State) -> Steps[bool]:
     """Returns whether the sink of an audit among `layers` now has all of the trail."""
     unsent = [entry for entry in state.get("audit", ()) if _UNSENT in entry]
-    layer = _audit_among(layers)
-    return len((yield from layer._resend(unsent))) == len(unsent)
+    return len((yield from _audit_among(layers)._resend(unsent))) == len(unsent)
 
 
 def _audit_among(layers: Any) -> AuditMiddleware:
     return next((each for each in layers if isinstance(each, AuditMiddleware)), AuditMiddleware())
+
+
+def _copy(value: Any) -> Any:
+    """Of plain JSON, on which `deepcopy` is slow."""
+    if isinstance(value, dict):
+        return {key: _copy(part) for key, part in value.items()}
+    return [_copy(part) for part in value] if isinstance(value, list) else value
 
 
 def _is_pause(error: Exception) -> bool:
@@ -620,7 +620,7 @@ def _after(decision: str, outcome: dict[str, Any]) -> dict[str, Any]:
     return outcome | (vote if speaks else {}) | {"decisions": [vote, *outcome.get("decisions", ())]}
 
 
-def _batched_decision(call: Call, state: Mapping[str, Any]) -> Steps[str]:
+def _batched_decision(call: Call, state: State) -> Steps[str]:
     """How a call got past LangChain's batched approval. Only its question shows an approval."""
     if (edits := state.get(upstream.LANGCHAIN_APPROVAL_KEY)) is None or not call.store:
         return ""

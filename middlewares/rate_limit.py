@@ -132,11 +132,8 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         """Count a call and return 0, or else the seconds until there may be room for it."""
         caller = options.caller_id(self._key, context, f"{self.name}'s key") if self._key else ""
         tenant = self._key and current_tenant()
-        count = (
-            self._limit,
-            f"agentkit{tenant!r}" if tenant else "agentkit",
-            f"{self.name}/{caller}",
-        )
+        space = f"agentkit{tenant!r}" if tenant else "agentkit"
+        count = self._limit, space, f"{self.name}/{caller}"
         if self._storage.get(task):
             self._storage.clear(task)
             return 0
@@ -157,9 +154,8 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
     def _end_the_run(self, request: ModelRequest[Any], wait: int) -> ModelResponse[Any]:
         key = "guard.rate_stopped" if has_acted(request.state["messages"]) else "guard.rate_refused"
         language = current_language()
-        return refuse_model_call(
-            request, say(key, language, reason=self._reason(language), wait=wait)
-        )
+        text = say(key, language, reason=self._reason(language), wait=wait)
+        return refuse_model_call(request, text)
 
 
 def _on_storage(work: Callable[..., Any], *args: Any) -> Steps[Any]:

@@ -121,7 +121,8 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         require(on_limit in ("end", "raise"), f"{who}'s on_limit", "'end' or 'raise'")
         self._raises = on_limit == "raise"
         self._unsaved: dict[tuple[Any, str], tuple[int, _Usage]] = {}
-        """Usage that state lacks, with the total that state had. A wrapper further out may fail."""
+        """Usage that state lacks, with the total that state had. `_keep` never learns that a
+        wrapper further out has failed, and a write to the ledger for each reply would be slow."""
         self.state_schema = upstream.marking(self, self.state_schema)
         watch_all_models()
 
@@ -129,9 +130,8 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         tally: _Tally = call.channels["token_tally"]
         if call.node == upstream.TOOLS_NODE:  # any other is part of a turn, which counts once
             # A tool with an approval rule may be past its deed, and must get to say so.
-            has_effects = (
-                upstream.running_task() and (gate := gate_of_task()) and gate.call.has_effects
-            )
+            gate = gate_of_task() if upstream.running_task() else None
+            has_effects = gate and gate.call.has_effects
             if tally.before and not has_effects and (reason := self._reason(tally, "en")):
                 raise _Spent(reason)
             tally.calls.append(None)
@@ -210,9 +210,8 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         is_news = said_id not in (None, before["token_run_message_id"])
         if is_news or not (is_answered or unsaved):
             before |= {"run_tokens": 0, "token_run_model_calls": 0}
-        tally.before = before | {
-            "token_run_message_id": said_id or state.get("token_run_message_id")
-        }
+        before["token_run_message_id"] = said_id or state.get("token_run_message_id")
+        tally.before = before
         return tally
 
     def _keep(self, tally: _Tally, request: Any) -> Steps[None]:
@@ -237,11 +236,10 @@ def _with_no_say_in_the_count(result: Any) -> Any:
 
 def _follows_no_reply(messages: list[BaseMessage], said_id: str | None) -> bool:
     """Whether the turn before the latest message did not end with the model's last word."""
-    pairs = (pair for pair in pairwise(reversed(messages)) if pair[0].id == said_id)
-    _, earlier = next(pairs, (None, None))
-    return earlier is not None and (
-        earlier.type in ("human", "tool") or bool(getattr(earlier, "tool_calls", ()))
-    )
+    for message, earlier in pairwise(reversed(messages)):
+        if message.id == said_id:
+            return earlier.type in ("human", "tool") or bool(getattr(earlier, "tool_calls", ()))
+    return False
 
 
 def _latest_from_the_user(messages: Sequence[BaseMessage]) -> tuple[str | None, bool]:

@@ -81,11 +81,7 @@ class ToolCallRepairMiddleware(WrapsModelCalls):
 
     def _ask(self, request: ModelRequest[Any], messages: list[AnyMessage]) -> Steps[Any]:
         # A structured response is JSON by design.
-        tools = (
-            ()
-            if request.response_format
-            else [model_calls.tool_name(tool) for tool in request.tools]
-        )
+        tools = () if request.response_format else list(map(model_calls.tool_name, request.tools))
         for tries_left in reversed(range(self._max_retries + 1)):
             with watching(streamed := _StreamedCalls()):
                 response: ModelResponse[Any] = yield request.override(messages=messages)
@@ -218,25 +214,24 @@ _NO_REPLY = "[No reply was given.]"
 
 
 def _suspects(history: Sequence[AnyMessage]) -> Iterator[set[str]]:
-    """What to try setting aside, the least first. The turn's own input is never among it."""
+    """What to try setting aside, the least first. The turn's own input is never among it.
+
+    A set may be empty.
+    """
     newest = max((n for n, m in enumerate(history) if isinstance(m, HumanMessage)), default=0)
-    earlier = [
-        m for before, m in pairwise([None, *history[:newest]]) if m and not _is_ours(m, before)
-    ]
+    pairs = pairwise([None, *history[:newest]])
+    earlier = [m for before, m in pairs if m and not _is_ours(m, before)]
     answered = max((n for n, m in enumerate(earlier) if isinstance(m, AIMessage)), default=-1)
     unanswered = _ids(earlier[answered + 1 :])
     if 1 < len(unanswered) <= _MOST_TRIED_ALONE:
         yield from ({each} for each in unanswered)
-    if unanswered:
-        yield set(unanswered)
+    yield set(unanswered)
     # One model may have taken what the next cannot.
-    taken = earlier[: answered + 1]
-    if with_media := _ids([m for m in taken if media_in(m)]):
+    if with_media := _ids([m for m in earlier[: answered + 1] if media_in(m)]):
         yield set(with_media)
         if unanswered:
             yield {*with_media, *unanswered}
-    if repeated := _repeated_rounds(history[:newest]):
-        yield repeated
+    yield _repeated_rounds(history[:newest])
 
 
 def _with_signed_thoughts(history: Sequence[AnyMessage]) -> set[str]:

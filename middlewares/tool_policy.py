@@ -63,9 +63,8 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
         self._allow, self._allow_args = allow, allow_args
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[Any]:
-        with offering_only(
-            lambda name: _verdict(self._allow, name, request.runtime.context) is True
-        ):
+        context = request.runtime.context
+        with offering_only(lambda name: _verdict(self._allow, name, context) is True):
             tools = yield from permitted(request.tools)
             return (yield request.override(tools=tools))
 
@@ -84,9 +83,8 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
             return judge(_NOT_THESE_ARGUMENTS, self._allow_args, name, args)
 
         # A resumed call goes on to meet its answer or its recorded result. The check still holds.
-        if not call.resumed and (
-            denial := (yield blocking(judge, _NOT_THIS_TOOL, self._allow, name))
-        ):
+        denial = not call.resumed and (yield blocking(judge, _NOT_THIS_TOOL, self._allow, name))
+        if denial:
             return denial
         result = yield call.guard(request, check)
         if not request.tool and (error := unknown_tool_error(result, name)):
@@ -102,7 +100,6 @@ def _verdict(rule: Callable[..., object], name: str, *rest: Any) -> bool | Excep
         return bool(verdict)
     except Exception as error:
         fix = " This run has no context: pass context= to every run." if rest[-1] is None else ""
-        logger.warning(
-            "A tool policy rule raised for %r; denied.%s\n%s", name, fix, traceback_of(error)
-        )
+        trace = traceback_of(error)
+        logger.warning("A tool policy rule raised for %r; denied.%s\n%s", name, fix, trace)
         return error

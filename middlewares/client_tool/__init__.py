@@ -102,12 +102,12 @@ class ClientToolMiddleware(WrapsModelCalls, WrapsToolCalls):
         return with_state(with_call_ids(response), update)
 
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
+        if not (tool := browser_tool(request)):
+            return super()._around_tool(request)
         gate = Gate.of(request)
-        if tool := browser_tool(request):
-            gate.call.in_browser = True
-            request = request.override(tool=tool)
+        gate.call.in_browser = True
         # Going through the handler lets inner middleware treat it like any other tool.
-        return gate.through(request) if tool else super()._around_tool(request)
+        return gate.through(request.override(tool=tool))
 
 
 def _offered(declared: Any, request: ModelRequest[Any]) -> list[dict[str, Any]]:

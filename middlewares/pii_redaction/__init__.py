@@ -59,9 +59,7 @@ _INTACT_KEY = "agentkit_pii_intact"
 
 
 # The layer whose model turn this is, its placeholders, and the ids of the messages it has hidden.
-_under_way: ContextVar[tuple[Any, Any, Any]] = ContextVar(
-    "agentkit_pii", default=(None, None, None)
-)
+_under_way: ContextVar[tuple[Any, Any, Any]] = ContextVar("agentkit_pii")
 
 
 class PIIRedactionState(AgentState[Any]):
@@ -92,16 +90,14 @@ class PIIRedactionMiddleware(WrapsModelCalls):
     ) -> None:
         require_function(detector, "PIIRedactionMiddleware's detector", "text")
         option = "PIIRedactionMiddleware's trusted_models"
-        self._detector, self._trusted = (
-            detector,
-            read_names(trusted_models, option, "a list of names"),
-        )
+        self._detector = detector
+        self._trusted = read_names(trusted_models, option, "a list of names")
         self.state_schema = upstream.marking(self, self.state_schema)
         watch_all_models()
 
     def _around_any_model(self, call: ModelCall) -> Steps[BaseMessage | None]:
         """Hides what `_around_model` has not: in other models' prompts, and in what others add."""
-        layer, placeholders, done = _under_way.get()
+        layer, placeholders, done = _under_way.get((None, None, None))
         if layer is not self:
             stored = call.channels["pii_salt"]
             salt = stored.get() if stored.is_available() else secrets.token_hex(16)
@@ -132,13 +128,12 @@ class PIIRedactionMiddleware(WrapsModelCalls):
 
     def _ask(self, request: ModelRequest[Any], salt: str) -> Steps[ModelResponse[Any]]:
         asking = request
+        system = [request.system_message] if request.system_message else []
         for _ in range(_TRIES):
             placeholders = _Placeholders(salt, self._detector)
-            system = [asking.system_message] if asking.system_message else []
             hidden = yield blocking(_redacted, [*system, *asking.messages], placeholders)
-            redacted = asking.override(
-                system_message=hidden[0] if system else None, messages=hidden[len(system) :]
-            )
+            hidden_system = hidden[0] if system else None
+            redacted = asking.override(system_message=hidden_system, messages=hidden[len(system) :])
             token = _under_way.set((self, placeholders, set(map(id, hidden))))
             try:
                 with upstream.streaming_through(partial(_restored_stream, placeholders, {})):
@@ -174,7 +169,7 @@ def _redacted(prompt: Sequence[BaseMessage], placeholders: "_Placeholders") -> l
             # The message that a restored value came from may have been trimmed since.
             metadata = dict(message.response_metadata)
             placeholders.learn_restored(restored := metadata.pop(_RESTORED_KEY))
-            if not metadata.pop(_INTACT_KEY, False) and restored:
+            if not metadata.pop(_INTACT_KEY, False) and restored and _has_signed_thought(message):
                 message = _with_thoughts_as_written(message, restored)
             message = message.model_copy(update={"response_metadata": metadata})
         messages.append(_rewrite_message(message, placeholders.learn))
@@ -188,7 +183,12 @@ def _with_thoughts_as_written(message: M, restored: Mapping[str, str]) -> M:
     names = {value: f"[{name}]" for name, value in restored.items()}
     values = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
     undo = partial(re.sub, values, lambda found: names[found[0]])
-    return message.model_copy(update={"content": _rewrite_content(message, undo, thoughts=True)})
+    content = [_rewrite_blocks(b, undo) if is_signed_thought(b) else b for b in message.content]
+    return message.model_copy(update={"content": content})
+
+
+def _has_signed_thought(message: BaseMessage) -> bool:
+    return isinstance(message.content, list) and any(map(is_signed_thought, message.content))
 
 
 def _restored_reply(request: ModelRequest[Any], placeholders: "_Placeholders") -> Steps[Any]:
@@ -211,7 +211,7 @@ def _restored(original: M, placeholders: "_Placeholders") -> M:
     message = _rewrite_message(original, partial(placeholders.restore, used=used))
     if used:
         message.response_metadata = {**message.response_metadata, _RESTORED_KEY: used}
-        if isinstance(message.content, list) and any(map(is_signed_thought, message.content)):
+        if _has_signed_thought(message):
             message.response_metadata[_INTACT_KEY] = True
     return message
 
@@ -365,7 +365,7 @@ def _rewrite_message(message: M, rewrite: Rewrite) -> M:
     """All but its signed thoughts, since their provider refuses any change."""
     fields = vars(message)  # a missing attribute is slow to look up on a pydantic model
     new = {
-        "content": _rewrite_content(message, rewrite, thoughts=False),
+        "content": _rewrite_content(message, rewrite),
         "additional_kwargs": _rewrite_blocks(message.additional_kwargs, rewrite),
     }
     for field in fields.keys() & {"tool_calls", "invalid_tool_calls"}:
@@ -395,21 +395,17 @@ def _rewrite_json(piece: str, rewrite: Rewrite) -> str:
     return re.sub(r'(?:[^"\\]|\\.)++', between_quotes, piece)
 
 
-def _rewrite_content(message: BaseMessage, rewrite: Rewrite, *, thoughts: bool) -> Any:
-    """Only a reply's signed thoughts, or only the rest."""
-    if holds_data(message):  # a row's "id" or "url" is text like any other
-        return _rewrite_data(message.content, rewrite)
-    if not isinstance(message, AIMessage) or isinstance(message.content, str):
-        return message.content if thoughts else _rewrite_blocks(message.content, rewrite)
-    return [
-        _rewrite_blocks(block, rewrite) if is_signed_thought(block) == thoughts else block
-        for block in message.content
-    ]
+def _rewrite_content(message: BaseMessage, rewrite: Rewrite) -> Any:
+    content = message.content
+    # A row's "id" or "url" is text like any other.
+    if isinstance(content, str) or holds_data(message):
+        return _rewrite_data(content, rewrite)
+    if not isinstance(message, AIMessage):
+        return _rewrite_blocks(content, rewrite)
+    return [b if is_signed_thought(b) else _rewrite_blocks(b, rewrite) for b in content]
 
 
 def _rewrite_blocks(part: Any, rewrite: Rewrite) -> Any:
-    if isinstance(part, str):
-        return rewrite(part)
     if isinstance(part, list):
         return [_rewrite_blocks(block, rewrite) for block in part]
     if not isinstance(part, dict) or part.get("type") == "json":
