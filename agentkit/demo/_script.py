@@ -18,7 +18,6 @@ _AMOUNTS = (rf"(?i){_NUMBER}\s*(?:yuan|rmb|元|块)", rf"[¥￥]\s*{_NUMBER}", _
 
 
 def terminal_reply(prompt: list[BaseMessage]) -> FixedReply:
-
     results = {m.name: m for m in prompt if isinstance(m, ToolMessage)}
     if email := results.get("send_email"):
         outcome = _report(prompt, email, _CHINESE)

@@ -21,6 +21,7 @@ from agentkit.middlewares import audit_table
 from agentkit.testing import ScriptedModel
 
 _REQUEST = "查一下张三的订单，看看我这边几点了，再发邮件告诉他已经发货。"
+_WORDS_TO_LEAVE = ("exit", "quit", "退出")
 _LOCAL_TIME = {"name": "get_local_time", "description": "Read the clock on the user's device."}
 
 
@@ -40,8 +41,7 @@ def _new_chat(model: BaseChatModel) -> Conversation:
 
 
 def play_script() -> int:
-    model = ScriptedModel([terminal_reply], repeat=True)
-    chat = _new_chat(model)
+    chat = _new_chat(ScriptedModel([terminal_reply], repeat=True))
     print(f"\n{worded('demo.you')}{_REQUEST}")
     _show_audit(_take_turn(chat, _REQUEST))
     return 0
@@ -66,11 +66,7 @@ def chat_freely(model: BaseChatModel) -> int:
 def _typed_messages() -> Iterator[str]:
     prompt = "\n" + worded("demo.you")
     with suppress(EOFError):
-        while (text := input(prompt).strip()).casefold() not in (
-            "exit",
-            "quit",
-            "退出",
-        ):
+        while (text := input(prompt).strip()).casefold() not in _WORDS_TO_LEAVE:
             if text:
                 yield text
 

@@ -14,10 +14,10 @@ from anyio import CapacityLimiter, to_thread
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from agentkit._errors import AgentConfigError
-from agentkit._steps import T
+from agentkit._steps import T, users_loop
 from agentkit._text import explain, say, shorten
 from agentkit._upstream import NO_THREAD
 
@@ -107,6 +107,16 @@ def _has_too_many_values(masked: bytes) -> bool:
     return count > MAX_VALUES
 
 
+def dump_json(value: Any) -> bytes:
+    """As AG-UI's encoder does, but never as text, which one emoji makes four times the size."""
+    try:
+        return to_json(value, by_alias=True, inf_nan_mode="null")
+    except ValueError:  # half an emoji
+        data = value.model_dump(by_alias=True) if isinstance(value, BaseModel) else value
+        text = json.dumps(data, ensure_ascii=False, default=repr, separators=(",", ":"))
+        return text.encode(errors="replace")
+
+
 def validated(model: type[Model], given: Any, prefix: str = "") -> Model:
     try:
         return model.model_validate(given)
@@ -133,7 +143,15 @@ async def works_async(saver: Any) -> bool:
 
 async def on_its_own_thread(function: Callable[..., T], *args: Any) -> T:
     """For a run, which is too long to take one of the 40 that the app's `def` routes share."""
+    users_loop.set(asyncio.get_running_loop())  # for a tool that is async only
     return await to_thread.run_sync(function, *args, limiter=CapacityLimiter(1))
+
+
+async def drive(
+    saver: Any, sync: Callable[..., T], twin: Callable[..., Awaitable[T]], *args: Any
+) -> T:
+    """With whichever of a driver and its async twin the checkpointer works with."""
+    return await (twin(*args) if await works_async(saver) else on_its_own_thread(sync, *args))
 
 
 def uvicorn_server() -> Any:

@@ -1,6 +1,7 @@
 """What the customer's page may see and do."""
 
 import pytest
+from langchain_core.tools import tool
 
 from agentkit import Conversation
 from agentkit.middlewares import ApprovalMiddleware
@@ -77,3 +78,21 @@ def test_the_users_own_rejection_is_not_shown_as_staffs(shop):
     shop.approve("li")
     events = send(resume=[resolved({"id": shop.chat.pending()[0].id}, approved=False)])
     assert (shop.statuses, "Staff" in str(events.messages)) == (["rejected"], False)
+
+
+def test_a_withdrawal_runs_an_approved_async_tool_beside_a_sync_checkpointer(shop):
+    @tool
+    async def refund(yuan: int) -> str:
+        """Refund."""
+        shop.paid.append(yuan)
+        return "已退"
+
+    shop.thread_id = "zhang/t"
+    client = serve(shop.deploy(tools=[refund]).agent, ledger=shop.db.ledger)
+    post(client, body(user("退 1 2")), "zhang")
+    approved, withdrawn = sorted(shop.inbox.pending(), key=lambda review: review.args["yuan"])
+    with shop.busy():
+        shop.inbox.decide(approved.approve(by="li"))
+    query, headers = {"threadId": "t", "reviewId": withdrawn.id}, {"x-user": "zhang"}
+    response = client.post("/agent/reviews/withdraw", params=query, headers=headers, json={})
+    assert (response.json()["reviews"], shop.paid) == ([], [1])

@@ -9,7 +9,7 @@ from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, Tool
 
 from agentkit._text import say, to_json
 from agentkit.server._agui.snapshot import Snapshot
-from agentkit.server._agui.transcript import Transcript, reasoning_id, stand_in_id
+from agentkit.server._agui.transcript import Transcript, reasoning_id, stand_in
 
 
 class _Reply:
@@ -47,11 +47,9 @@ class LiveEvents:
         results = {m.tool_call_id: m for m in snapshot.messages if isinstance(m, ui.ToolMessage)}
         for key, *_ in self._open_calls:
             if key in self._streamed_calls and key not in still_open:
-                if result := results.get(key):
-                    yield _result_event(result.id, key, result.content)
-                else:
-                    text = say("result.discarded", self._exposure.language)
-                    yield _result_event(stand_in_id(key), key, text)
+                text = say("result.discarded", self._exposure.language)
+                result = results.get(key) or stand_in(key, text)
+                yield _result_event(result.id, key, result.content)
         replies = [m for m in snapshot.messages if isinstance(m, ui.AssistantMessage)]
         for reply in replies:
             for call in (c for c in reply.tool_calls or () if c.id in snapshot.to_run):

@@ -67,11 +67,9 @@ def _check_counts(given: Any) -> None:
         raise HTTPException(413, f"The limit is {MAX_MESSAGES:,} messages or resume entries.")
     parts = [_listed(m, key) for m in messages for key in ("content", "toolCalls", "tool_calls")]
     if sum(map(len, [*parts, _listed(given, "context"), _listed(given, "tools")])) > MAX_PARTS:
-        raise HTTPException(
-            413,
-            f"The limit is {MAX_PARTS:,} content parts, tool calls, tools and context entries "
-            "together. The history may be left out.",
-        )
+        counted = "content parts, tool calls, tools and context entries together"
+        text = f"The limit is {MAX_PARTS:,} {counted}. The history may be left out."
+        raise HTTPException(413, text)
 
 
 def _listed(holder: Any, key: str) -> list[Any]:
@@ -129,7 +127,6 @@ class Additions:
         replies = {m.id for m in self._transcript.stored if isinstance(m, AIMessage)}
         # An old request may answer an earlier call that had the same id, since summarized away.
         forgotten: set[str] = set()
-        message: Any
         for message in self._run.messages:
             if isinstance(message, ui.AssistantMessage):
                 ids = {call.id for call in message.tool_calls or ()}
@@ -137,11 +134,12 @@ class Additions:
                     forgotten -= ids
                 else:
                     forgotten |= ids
-            is_result = isinstance(message, ui.ToolMessage) and message.tool_call_id in waiting
-            if is_result and message.tool_call_id not in forgotten:
-                self._warn_of_media(message)
-                call = waiting.pop(message.tool_call_id).call
-                self.answers.append(Answer(call.id, "client_tool", _outcome_in(message)))
+            elif isinstance(message, ui.ToolMessage):
+                call_id = message.tool_call_id
+                if call_id in waiting and call_id not in forgotten:
+                    self._warn_of_media(message)
+                    pause = waiting.pop(call_id)
+                    self.answers.append(Answer(pause.id, "client_tool", _outcome_in(message)))
 
     def _read_messages(self) -> None:
         sent, known = self._run.messages, {message.id for message in self._transcript.stored}

@@ -135,17 +135,15 @@ def agui_router(
         reviews = (await list_reviews(request, response, threadId))["reviews"]
         # A button that staff have overtaken must not cancel what the thread has gone on to.
         if reviewId is not None or any(review["canWithdraw"] for review in reviews):
-            thread = await open_thread(request, await caller_of(request), threadId)
+            caller = await caller_of(request)
+            thread = await open_thread(request, caller, threadId)
             steps = thread.cancel() if reviewId is None else thread.withdraw(reviewId)
-            in_loop, language = await http.works_async(saver), thread.store.language
             try:
-                await (
-                    acall(thread, steps) if in_loop else http.on_its_own_thread(call, thread, steps)
-                )
+                await http.drive(saver, call, acall, thread, steps)
             except errors.ThreadBusyError:
-                raise HTTPException(409, say("route.withdraw_busy", language)) from None
+                raise HTTPException(409, say("route.withdraw_busy", caller.language)) from None
             except errors.StaleAnswerError:
-                raise HTTPException(410, say("route.too_late", language)) from None
+                raise HTTPException(410, say("route.too_late", caller.language)) from None
         return await list_reviews(request, response, threadId)
 
     return router
@@ -197,10 +195,8 @@ def _state_schema(agent: Graph, keys: Collection[str]) -> dict[str, Any]:
     read_names(keys, "accept_state", "a list of the agent's input keys")
     checked_state(agent, dict.fromkeys(keys))
     whole = agent.get_input_jsonschema() if keys else {}
-    return {
-        "properties": {k: whole["properties"][k] for k in keys},
-        "$defs": whole.get("$defs", {}),
-    }
+    properties = {key: whole["properties"][key] for key in keys}
+    return {"properties": properties, "$defs": whole.get("$defs", {})}
 
 
 def _shows_context(graph: Graph) -> bool:

@@ -19,8 +19,8 @@ from agentkit._errors import logger
 from agentkit._messages import has_acted
 from agentkit._model_calls import refusal_saying
 from agentkit._refusals import is_refused_request
-from agentkit._steps import Steps, blocking, users_loop
-from agentkit._text import describe, plain, say, to_json
+from agentkit._steps import Steps, blocking
+from agentkit._text import describe, plain, say
 from agentkit._upstream import Graph, backend_tools
 from agentkit.hitl._running import acall, start_task, stream
 from agentkit.hitl._thread import Goal, Thread, refuse_if_with_staff
@@ -89,7 +89,6 @@ class Run(StreamingResponse):
             if self._is_async:
                 self._show(await acall(self._thread, self._steps(), self._show))
             else:
-                users_loop.set(self._loop)  # for a tool that is async only
                 items = stream(self._thread, self._steps())
                 await http.on_its_own_thread(list, map(self._show, items))
         except errors.NotAllowedError:  # from taking the thread, as the run reports its own
@@ -156,9 +155,8 @@ class Run(StreamingResponse):
         if added.messages:
             # A client sends back the state that it was given, which a reducer would add again.
             sent, stored = self._request.state.items(), view.top.values
-            given = {k: v for k, v in sent if v != plain(stored.get(k))} | {
-                "messages": added.messages
-            }
+            given = {key: value for key, value in sent if value != plain(stored.get(key))}
+            given["messages"] = added.messages
             if "client_tools" in thread.agent.channels:
                 given["client_tools"] = thread.client_tools
             view = yield from thread.clear_for_a_message(view)
@@ -214,21 +212,13 @@ class Run(StreamingResponse):
 
     def _emit(self, *events: ui.BaseEvent) -> None:
         for event in events:
-            self._loop.call_soon_threadsafe(self._outbox.put_nowait, _encode(event))
+            text = b"data: %b\n\n" % http.dump_json(event)
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, text)
 
 
 def _failed_beside_a_question(view: ThreadView) -> bool:
     """A RUN_ERROR cannot list what is pending, so the next try waits for the answer's run."""
     return bool(view.pending) and any(task.error is not None for task in view.top.open_tasks)
-
-
-def _encode(event: ui.BaseEvent) -> bytes:
-    """As AG-UI's encoder does, but never as text, which one emoji makes four times the size."""
-    try:
-        data = event.__pydantic_serializer__.to_json(event, by_alias=True)
-    except ValueError:  # half an emoji
-        data = to_json(event.model_dump(by_alias=True)).encode(errors="replace")
-    return b"data: %b\n\n" % data
 
 
 class _ToolWatch(BaseCallbackHandler):

@@ -4,7 +4,7 @@ A page runs any call to its tools that has no result, so it is shown none before
 """
 
 from collections.abc import Iterator, Set
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any
 
 import ag_ui.core as ui
@@ -16,8 +16,9 @@ from agentkit._text import say, shorten, to_json
 from agentkit._upstream import reports_a_call_limit
 from agentkit.server._agui.attachments import shown_messages, text_in
 from agentkit.server._agui.interrupts import interrupt_of
-from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in_id
+from agentkit.server._agui.transcript import HANDOVER, Transcript, reasoning_id, stand_in
 from agentkit.server._exposure import is_a_rejection, reason_in
+from agentkit.server._http import dump_json
 
 # Clients send their messages and state back with every request, so both must stay small.
 _MAX_MESSAGES_BYTES = 1024 * 1024
@@ -63,7 +64,7 @@ class Snapshot:
 
     def _messages(self) -> Iterator[Any]:
         now, language = self._now, self._exposure.language
-        answered: dict[int, str] = {}
+        answered = {id(result): key for key, result in now.results.items()}
         calls: dict[str, ToolCall] = {}
         late: list[ui.AssistantMessage] = []
         for position, message in enumerate(now.stored):
@@ -72,7 +73,6 @@ class Snapshot:
                 yield from shown_messages(message_id, message, language, with_media=now.is_library)
             elif isinstance(message, AIMessage):
                 calls = {now.id_of(call): call for call in message.tool_calls}
-                answered = {id(now.results[key]): key for key in calls if key in now.results}
                 yield from self._reply(message_id, message, calls)
                 # Libraries look for calls only in the messages that a run has added.
                 if held := [self._call(k, c) for k, c in calls.items() if self.to_run.get(k)]:
@@ -80,11 +80,8 @@ class Snapshot:
                     late.append(ui.AssistantMessage(id=key, tool_calls=held))
             elif isinstance(message, ToolMessage) and (call_id := answered.get(id(message))):
                 yield self._result(message_id, message, call_id, calls[call_id]["name"])
-        # Without a result, a client would take the call for one that it has to answer.
-        text = say("result.in_review", language)
-        stand_in: dict[str, Any] = {"content": text, "metadata": {"status": "in_review"}}
         for key in now.with_staff:
-            yield ui.ToolMessage(id=stand_in_id(key), tool_call_id=key, **stand_in)
+            yield stand_in(key, say("result.in_review", language), {"status": "in_review"})
         yield from late
 
     def _reply(self, key: str, message: AIMessage, calls: dict[str, ToolCall]) -> Iterator[Any]:
@@ -146,8 +143,8 @@ def _bounded_messages(messages: list[Any], to_run: Set[str]) -> list[Any]:
     for position, message in enumerate(messages):
         if excess <= 0:
             break
-        messages[position] = _brief(message, to_run)
-        excess -= sizes[position] - (size := _size(messages[position]))
+        _abridge(message, to_run)
+        excess -= sizes[position] - (size := _size(message))
         sizes[position] = size
     needed = {n for n, message in enumerate(messages) if _calls(message) & to_run}
     # One huge message must not take all that came before it along.
@@ -167,26 +164,22 @@ def _bounded_state(state: dict[str, Any]) -> dict[str, Any]:
         if sizes[key] <= room:
             kept[key] = state[key]
         elif isinstance(items := state[key], list):
-            count = _how_many_fit([_size(item) + 2 for item in items], room)
+            count = _how_many_fit([_size(item) for item in items], room)
             kept[key] = items[len(items) - count :]
         room -= _size(kept[key]) if key in kept else 0
     return {key: kept[key] for key in state if key in kept}
 
 
-def _brief(message: Any, to_run: Set[str]) -> Any:
+def _abridge(message: Any, to_run: Set[str]) -> None:
+    if isinstance(message, ui.UserMessage):
+        message.content = text_in(message)
     if isinstance(message, ui.ToolMessage | ui.ReasoningMessage):
-        text = shorten(str(message.content), _BRIEF_CHARACTERS)
-        error = {"error": text} if getattr(message, "error", None) else {}
-        return message.model_copy(update={"content": text, **error})
-    if isinstance(message, ui.UserMessage) and not isinstance(message.content, str):
-        return message.model_copy(update={"content": text_in(message)})
-    if not isinstance(message, ui.AssistantMessage):
-        return message
-    message = message.model_copy(deep=True)
-    for call in message.tool_calls or ():
+        message.content = shorten(str(message.content), _BRIEF_CHARACTERS)
+    if isinstance(message, ui.ToolMessage) and message.error:
+        message.error = text_in(message)
+    for call in getattr(message, "tool_calls", None) or ():
         if call.id not in to_run and len(text := call.function.arguments) > _BRIEF_CHARACTERS:
             call.function.arguments = to_json({"…": shorten(text, _BRIEF_CHARACTERS)})
-    return message
 
 
 def _calls(message: Any) -> set[str]:
@@ -195,10 +188,9 @@ def _calls(message: Any) -> set[str]:
 
 def _how_many_fit(sizes: list[int], room: int) -> int:
     """Counted from the end."""
-    return len(list(takewhile(lambda total: total <= room, accumulate(reversed(sizes)))))
+    return sum(total <= room for total in accumulate(reversed(sizes)))
 
 
 def _size(value: Any) -> int:
-    if hasattr(value, "model_dump"):
-        value = value.model_dump(exclude_none=True)
-    return len(to_json(value).encode(errors="replace"))
+    """As it is sent, with the comma after it."""
+    return len(dump_json(value)) + 1

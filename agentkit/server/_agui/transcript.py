@@ -21,8 +21,10 @@ def reasoning_id(message_id: str) -> str:
     return f"{message_id}-reasoning"
 
 
-def stand_in_id(call_id: str) -> str:
-    return f"{call_id}-not-run"
+def stand_in(call_id: str, text: str, metadata: dict[str, str] | None = None) -> ui.ToolMessage:
+    """Without a result, a client would take the call for one that it has to answer."""
+    key = f"{call_id}-not-run"
+    return ui.ToolMessage(id=key, tool_call_id=call_id, content=text, metadata=metadata)
 
 
 @dataclass

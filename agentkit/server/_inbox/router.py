@@ -21,7 +21,6 @@ from agentkit._options import MAX_PAGE, require, seconds
 from agentkit._steps import arun
 from agentkit._text import MAX_ANSWER_BYTES, SOURCE, explain
 from agentkit.server import _http as http
-from agentkit.server._http import Identify, Model, identity_of, load_json, read_body, validated
 from agentkit.server._inbox import models as api
 from agentkit.server._inbox.models import InboxCaller as Caller
 from agentkit.server._inbox.models import InboxReview, InboxReviewInFull
@@ -63,8 +62,8 @@ Time = Annotated[datetime, Field(ge=datetime(1971, 1, 1), lt=datetime(9999, 1, 1
 def inbox_router(
     inbox: Inbox,
     *,
-    identify: Identify,
-    tenant: Identify | None = None,
+    identify: http.Identify,
+    tenant: http.Identify | None = None,
     path: str = "/inbox",
     sweep_every: float | timedelta | None = None,
     shutdown_wait: float | timedelta = 25,
@@ -99,8 +98,8 @@ def inbox_router(
     async def admit(request: Request) -> Caller:
         if every:
             worker.start()
-        name = await identity_of(identify, request)
-        own = await identity_of(tenant, request) if tenant else None
+        name = await http.identity_of(identify, request)
+        own = await http.identity_of(tenant, request) if tenant else None
         if not (roles := await arun(inbox._roles_of(name, own))):
             raise NotAllowedError(f"{name!r} holds no role, so has no inbox.")
         return Caller(name=name, roles=sorted(roles), tenant=own)
@@ -240,10 +239,10 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
     return router
 
 
-async def _read_as(model: type[Model], request: Request) -> Model:
+async def _read_as(model: type[http.Model], request: Request) -> http.Model:
     """FastAPI would read a body of any size, and before it knows who is calling."""
-    body = await read_body(request, MAX_ANSWER_BYTES)
-    return validated(model, await run_in_threadpool(load_json, body))
+    body = await http.read_body(request, MAX_ANSWER_BYTES)
+    return http.validated(model, await run_in_threadpool(http.load_json, body))
 
 
 def _takes(model: type[BaseModel]) -> dict[str, Any]:

@@ -9,15 +9,9 @@ from typing import Any
 
 from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
-from agentkit._steps import Steps, T, arun, run, users_loop
+from agentkit._steps import Steps, T, arun, run
 from agentkit.hitl._running import start_task
-from agentkit.server._http import (
-    is_shutting_down,
-    on_its_own_thread,
-    uvicorn_server,
-    wait_or_cancel,
-    works_async,
-)
+from agentkit.server._http import drive, is_shutting_down, uvicorn_server, wait_or_cancel
 
 _POLL_SECONDS = 0.1
 _SECONDS_ALONE = 2
@@ -39,13 +33,9 @@ class Worker:
 
     async def do(self, steps: Steps[T]) -> T:
         """In a task of its own, so that a cancelled request does not cut off an approved tool."""
-        return await asyncio.shield(start_task(self._carry_out(steps), self._running))
-
-    async def _carry_out(self, steps: Steps[T]) -> T:
-        if await works_async(self._inbox._agent.checkpointer):
-            return await arun(steps)
-        users_loop.set(asyncio.get_running_loop())
-        return await on_its_own_thread(run, steps)
+        saver = self._inbox._agent.checkpointer
+        task: asyncio.Task[T] = start_task(drive(saver, run, arun, steps), self._running)
+        return await asyncio.shield(task)
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
@@ -93,10 +83,8 @@ class Worker:
                 began = idle_since = time.monotonic()
             await asyncio.sleep(min(_POLL_SECONDS, self._every or _POLL_SECONDS))
         if self._life is life and not await wait_or_cancel(self._running, self._shutdown_wait):
-            logger.warning(
-                "The inbox was still at work after shutdown_wait, %g s. A sweep will recover it.",
-                self._shutdown_wait,
-            )
+            text = "The inbox was still at work after shutdown_wait, %g s. A sweep will recover it."
+            logger.warning(text, self._shutdown_wait)
 
     async def _sweep(self, is_stopping: Callable[[], bool]) -> None:
         try:
