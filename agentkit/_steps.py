@@ -9,13 +9,14 @@ import inspect
 import os
 import threading
 import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any, TypeAlias, TypeVar, cast
+from functools import cache, partial, wraps
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast, get_args
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Steps: TypeAlias = Generator[Any, Any, T]
 
@@ -92,6 +93,32 @@ async def arun(steps: Steps[T], handler: Any = None) -> T:
 @types.coroutine
 def _awaitable(steps: Steps[T]) -> Steps[T]:
     return (yield from steps)
+
+
+def stepwise(steps: Callable[P, Steps[T]]) -> Callable[P, T]:
+    """Make a sync function of one that is written as steps. `async_twin` makes the other."""
+    *_, result = get_args(steps.__annotations__["return"])
+    steps.__annotations__["return"] = None if result is types.NoneType else result  # for `help()`
+
+    @wraps(steps)
+    def function(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run(steps(*args, **kwargs))
+
+    return function
+
+
+def async_twin(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Of a `stepwise` function, as in `apending = async_twin(pending)`."""
+    steps: Callable[P, Steps[T]] = inspect.unwrap(function)
+
+    @wraps(function)
+    async def twin(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await arun(steps(*args, **kwargs))
+
+    name = function.__name__
+    twin.__name__, twin.__doc__ = f"a{name}", f"`{name}`, for async code."
+    twin.__qualname__ = function.__qualname__.removesuffix(name) + twin.__name__
+    return twin
 
 
 def pass_on(request: object) -> Steps[Any]:

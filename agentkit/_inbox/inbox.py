@@ -18,7 +18,18 @@ from agentkit._inbox.side_by_side import side_by_side
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import require, require_page
-from agentkit._steps import Steps, accepts, apart, arun, blocking, either, run, users_function
+from agentkit._steps import (
+    Steps,
+    accepts,
+    apart,
+    arun,
+    async_twin,
+    blocking,
+    either,
+    run,
+    stepwise,
+    users_function,
+)
 from agentkit._text import checked_json, say, shorten
 from agentkit._upstream import NO_THREAD, Graph, storage_of
 from agentkit.hitl._conversation import checked_name, ledger_of
@@ -88,6 +99,7 @@ class Inbox:
         self._roles, self._context, self._notify = roles, context, notify
         self._remind_every, self._wait_for_user = remind_every, wait_for_user
 
+    @stepwise
     def pending(
         self,
         by: str | None = None,
@@ -95,7 +107,7 @@ class Inbox:
         tenant: str | None = None,
         after: Review | None = None,
         limit: int = 100,
-    ) -> list[Review]:
+    ) -> Steps[list[Review]]:
         """The open reviews, oldest first.
 
         Args:
@@ -104,122 +116,7 @@ class Inbox:
             after: The last one of the previous page.
             limit: The size of a page, up to 1,000.
         """
-        return run(self._pending(by, _page(after, Review, "asked_at", limit, tenant)))
-
-    def decide(self, answer: Answer) -> Review:
-        """Store one person's decision, and return the review as it then stands.
-
-        The decision that closes a review runs its thread. If that is busy or fails, `sweep()` does.
-
-        Args:
-            answer: Made by a pending review, as in `call.approve(by="li")`.
-
-        Raises:
-            NotAllowedError: This person may not decide it.
-            StaleAnswerError: It has been closed or edited, or this person has approved it already.
-            InvalidAnswerError: The answer does not fit, or the agent cannot carry it out.
-        """
-        return run(self._vote(answer)).as_review()
-
-    def sweep(self) -> None:
-        """Close what has expired, deliver what is owed, recover dead runs, and notify.
-
-        Many workers may do so at once. Each works on 8 threads at a time, and waits 30 seconds for
-        one. A thread that fails is logged, and tried again later.
-        """
-        run(self._sweep())
-
-    def unknown(
-        self, *, tenant: str | None = None, after: UnknownCall | None = None, limit: int = 100
-    ) -> list[UnknownCall]:
-        """The approved calls whose outcome is unknown, oldest first.
-
-        Args:
-            tenant: Only this tenant's.
-            after: The last one of the previous page.
-            limit: The size of a page, up to 1,000.
-        """
-        return run(self._unknown(_page(after, UnknownCall, "found_at", limit, tenant)))
-
-    def resolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
-        """Record what the outside system says of an unknown outcome, and tell the model.
-
-        Args:
-            id: That of the `UnknownCall`.
-            happened: Whether the call took effect.
-            by: Someone who could have filled one of its seats.
-            result: Text or JSON for the model, such as a receipt.
-        """
-        run(self._resolve(id, happened, by, result))
-
-    def history(
-        self,
-        by: str | None = None,
-        name: str | None = None,
-        since: datetime | None = None,
-        *,
-        tenant: str | None = None,
-        after: Review | None = None,
-        limit: int = 100,
-    ) -> list[Review]:
-        """The closed reviews with their decisions and outcomes, newest first.
-
-        Args:
-            by: Only those in which this person decided.
-            name: Only those of this tool.
-            since: Only those closed at this time or later. With no zone, it is local time.
-            tenant: Only this tenant's.
-            after: The last one of the previous page.
-            limit: The size of a page, up to 1,000.
-        """
-        return run(self._history(_page(after, Review, "closed_at", limit, tenant), by, name, since))
-
-    async def apending(
-        self,
-        by: str | None = None,
-        *,
-        tenant: str | None = None,
-        after: Review | None = None,
-        limit: int = 100,
-    ) -> list[Review]:
-        """`pending`, for async code."""
-        return await arun(self._pending(by, _page(after, Review, "asked_at", limit, tenant)))
-
-    async def adecide(self, answer: Answer) -> Review:
-        """`decide`, for async code."""
-        return (await arun(self._vote(answer))).as_review()
-
-    async def asweep(self) -> None:
-        """`sweep`, for async code."""
-        await arun(self._sweep())
-
-    async def aunknown(
-        self, *, tenant: str | None = None, after: UnknownCall | None = None, limit: int = 100
-    ) -> list[UnknownCall]:
-        """`unknown`, for async code."""
-        return await arun(self._unknown(_page(after, UnknownCall, "found_at", limit, tenant)))
-
-    async def aresolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> None:
-        """`resolve`, for async code."""
-        await arun(self._resolve(id, happened, by, result))
-
-    async def ahistory(
-        self,
-        by: str | None = None,
-        name: str | None = None,
-        since: datetime | None = None,
-        *,
-        tenant: str | None = None,
-        after: Review | None = None,
-        limit: int = 100,
-    ) -> list[Review]:
-        """`history`, for async code."""
-        page = _page(after, Review, "closed_at", limit, tenant)
-        return await arun(self._history(page, by, name, since))
-
-    # Each of those, written once as steps
-
-    def _pending(self, by: str | None, page: Page) -> Steps[list[Review]]:
+        page = _page(after, Review, "asked_at", limit, tenant)
         by, found, roles = by if by is None else _reviewer(by), list[Listed](), {}
         batch = page._replace(limit=max(page.limit, 100)) if by else page
         while len(found) < page.limit:
@@ -235,17 +132,95 @@ class Inbox:
             batch = batch._replace(after=(last.asked_at, last.id))
         return PendingCalls(map(Listed.as_review, found[: page.limit]))  # type: ignore[return-value]
 
-    def _unknown(self, page: Page) -> Steps[list[UnknownCall]]:
+    @stepwise
+    def decide(self, answer: Answer) -> Steps[Review]:
+        """Store one person's decision, and return the review as it then stands.
+
+        The decision that closes a review runs its thread. If that is busy or fails, `sweep()` does.
+
+        Args:
+            answer: Made by a pending review, as in `call.approve(by="li")`.
+
+        Raises:
+            NotAllowedError: This person may not decide it.
+            StaleAnswerError: It has been closed or edited, or this person has approved it already.
+            InvalidAnswerError: The answer does not fit, or the agent cannot carry it out.
+        """
+        return (yield from self._vote(answer)).as_review()
+
+    @stepwise
+    def sweep(self) -> Steps[None]:
+        """Close what has expired, deliver what is owed, recover dead runs, and notify.
+
+        Many workers may do so at once. Each works on 8 threads at a time, and waits 30 seconds for
+        one. A thread that fails is logged, and tried again later.
+        """
+        yield from self._sweep()
+
+    @stepwise
+    def unknown(
+        self, *, tenant: str | None = None, after: UnknownCall | None = None, limit: int = 100
+    ) -> Steps[list[UnknownCall]]:
+        """The approved calls whose outcome is unknown, oldest first.
+
+        Args:
+            tenant: Only this tenant's.
+            after: The last one of the previous page.
+            limit: The size of a page, up to 1,000.
+        """
+        page = _page(after, UnknownCall, "found_at", limit, tenant)
         found = yield blocking(self._reviews.open, "unknown", page)
         return [each.as_unknown_call() for each in found]
 
-    def _history(self, page: Page, by: object, name: object, since: object) -> Steps[list[Review]]:
+    @stepwise
+    def resolve(self, id: str, *, happened: bool, by: str, result: Any = None) -> Steps[None]:
+        """Record what the outside system says of an unknown outcome, and tell the model.
+
+        Args:
+            id: That of the `UnknownCall`.
+            happened: Whether the call took effect.
+            by: Someone who could have filled one of its seats.
+            result: Text or JSON for the model, such as a receipt.
+        """
+        yield from self._resolve(id, happened, by, result)
+
+    @stepwise
+    def history(
+        self,
+        by: str | None = None,
+        name: str | None = None,
+        since: datetime | None = None,
+        *,
+        tenant: str | None = None,
+        after: Review | None = None,
+        limit: int = 100,
+    ) -> Steps[list[Review]]:
+        """The closed reviews with their decisions and outcomes, newest first.
+
+        Args:
+            by: Only those in which this person decided.
+            name: Only those of this tool.
+            since: Only those closed at this time or later. With no zone, it is local time.
+            tenant: Only this tenant's.
+            after: The last one of the previous page.
+            limit: The size of a page, up to 1,000.
+        """
+        page = _page(after, Review, "closed_at", limit, tenant)
         require(by is None or _is_a_name(by), "history's by", "a reviewer's name")
         require(name is None or _is_a_name(name), "history's name", "a tool's name")
         require(isinstance(since, datetime | None), "history's since", "a datetime")
         page = page._replace(is_wanted=lambda listed: listed.question.kind == "review")
         found = yield blocking(self._reviews.closed, page, by, name, since)
         return [each.as_review() for each in found]
+
+    apending = async_twin(pending)
+    adecide = async_twin(decide)
+    asweep = async_twin(sweep)
+    aunknown = async_twin(unknown)
+    aresolve = async_twin(resolve)
+    ahistory = async_twin(history)
+
+    # The steps that the server shares
 
     def _vote(self, answer: Answer, language: str | None = None) -> Steps[Listed]:
         if not isinstance(answer, Answer) or answer.kind != "approval":
