@@ -59,6 +59,8 @@ class Database:
         self.id: str | None = None
         self._guard = threading.Lock()
         self._worker: Worker | None = None
+        self._alive: set[int] = set()
+        """The numbers of this process's own workers."""
         self._transaction = threading.local()
         _databases.add(self)
         weakref.finalize(self, self.engine.dispose)
@@ -80,12 +82,9 @@ class Database:
         with self._connection() as connection:
             return connection.execute(_compiled(statement, self.is_gone), rows).rowcount
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self) -> AbstractContextManager[object]:
         """Outside one, each statement commits by itself."""
-        self.set_up()
-        with self._reporting(), self._atomic():
-            yield
+        return self._connection(atomic=True)
 
     def threads_with_old_reviews(self, agent: str) -> list[str]:
         if self.read("SELECT upgraded_from FROM agentkit_schema")[0].upgraded_from != 2:
@@ -107,7 +106,8 @@ class Database:
             worker.locks -= 1
             worker.is_retired |= (is_last := not worker.locks)
         if is_last:
-            worker.signs_of_life.close()
+            with self._reporting():
+                worker.signs_of_life.close()
 
     def look(self, worker: Worker, since: float) -> None:
         """One query answers all who asked before it began, however long they have queued."""
@@ -116,9 +116,12 @@ class Database:
                 started, held = time.monotonic(), self.read(sql.HELD_TOKENS, worker=worker.number)
                 worker.seen = started, {row.token for row in held}
 
-    def alive_as(self, worker: int) -> AbstractContextManager[object]:
+    @contextmanager
+    def alive_as(self, worker: int) -> Iterator[None]:
         """Makes `is_gone(worker)` false, until it ends or the process dies."""
-        raise NotImplementedError
+        self._alive.add(worker)
+        yield
+        self._alive.discard(worker)
 
     def setting_up(self) -> AbstractContextManager[object]:
         return ExitStack()
@@ -126,15 +129,16 @@ class Database:
     def after_fork(self) -> Any:
         """Leave the connections to the parent."""
         self._guard, self._worker = threading.Lock(), None
+        self._alive.clear()
         self.engine.dispose(close=False)
 
     @contextmanager
-    def _connection(self) -> Iterator[sqlalchemy.Connection]:
+    def _connection(self, *, atomic: bool = False) -> Iterator[sqlalchemy.Connection]:
         if connection := getattr(self._transaction, "connection", None):
             yield connection
         else:
             self.set_up()
-            connect = self._atomic if self.needs_a_transaction else self.engine.connect
+            connect = self._atomic if atomic or self.needs_a_transaction else self.engine.connect
             with self._reporting(), connect() as connection:
                 yield connection
 
@@ -179,8 +183,11 @@ class Sqlite(Database):
 
         def is_gone(worker: int | None) -> bool:
             file = folder / str(worker)
-            with suppress(Timeout), _locked(file) if file.exists() else ExitStack():
+            if not file.exists():  # even if it is ours, as others then take it for dead
                 return True
+            if worker not in alive:
+                with suppress(Timeout), _locked(file):
+                    return True
             return False
 
         def connect() -> sqlite3.Connection:
@@ -189,9 +196,12 @@ class Sqlite(Database):
             return connection
 
         super().__init__("sqlite", f"sqlite:///{path}", connect)
+        alive = self._alive  # a connection that held `self` would never be collected
 
-    def alive_as(self, worker: int) -> AbstractContextManager[object]:
-        return _locked(self._folder / str(worker))
+    @contextmanager
+    def alive_as(self, worker: int) -> Iterator[None]:
+        with _locked(self._folder / str(worker)), super().alive_as(worker):
+            yield
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -205,21 +215,15 @@ class Sqlite(Database):
 class SqliteBeside(Sqlite):
     """Nobody closes it, and Windows cannot delete an open file. So it stays open only for a run."""
 
-    def leave(self, worker: Worker) -> None:
-        super().leave(worker)
-        self._close_if_idle()
-
     @contextmanager
     def _reporting(self) -> Iterator[None]:
+        """It is around every use, and around a worker's end."""
         try:
             with super()._reporting():
                 yield
         finally:
-            self._close_if_idle()
-
-    def _close_if_idle(self) -> None:
-        if not (self._worker and self._worker.locks):
-            self.engine.pool.dispose()
+            if not (self._worker and self._worker.locks):
+                self.engine.pool.dispose()
 
 
 @contextmanager
@@ -240,16 +244,9 @@ class Memory(Database):
 
     def __init__(self, *, is_stand_in: bool = False) -> None:
         connection = sqlite3.connect(":memory:", check_same_thread=False, factory=_KeptConnection)
-        alive: set[int] = set()
-        connection.create_function("is_gone", 1, lambda worker: worker not in alive)
         super().__init__("sqlite", "memory", lambda: connection, pool_size=1, max_overflow=0)
-        self._alive, self.is_stand_in = alive, is_stand_in
-
-    @contextmanager
-    def alive_as(self, worker: int) -> Iterator[None]:
-        self._alive.add(worker)
-        yield
-        self._alive.discard(worker)
+        alive, self.is_stand_in = self._alive, is_stand_in
+        connection.create_function("is_gone", 1, lambda worker: worker not in alive)
 
 
 if hasattr(os, "register_at_fork"):

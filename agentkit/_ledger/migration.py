@@ -7,7 +7,6 @@ and each thread's rows move at its first use. Each step is one transaction.
 from collections.abc import Iterator, Sequence
 from copy import copy
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 from urllib.parse import unquote
 from uuid import uuid4
@@ -33,13 +32,22 @@ _FROM_FORMAT_2 = """
 _FROM_EITHER_FORMAT = """
     INSERT INTO agentkit_receipts (thread_hash, message_hash)
     SELECT thread_id, key FROM agentkit_ledger WHERE status = 'deleted';
-    INSERT INTO agentkit_summaries
-    SELECT thread_id, substr(key, 9), encoding, value FROM agentkit_ledger
+    INSERT INTO agentkit_notes
+    SELECT thread_id, 'summary', substr(key, 9), encoding, value FROM agentkit_ledger
     WHERE key LIKE 'summary:%';
     DELETE FROM agentkit_ledger WHERE status = 'deleted' OR key LIKE 'summary:%';
     INSERT INTO agentkit_threads (thread_id, agent, updated_at, old_format)
     SELECT DISTINCT thread_id, '', :now, :old FROM agentkit_ledger WHERE TRUE
     ON CONFLICT DO NOTHING"""
+_FROM_VERSION_3 = f"""
+    ALTER TABLE agentkit_threads ADD COLUMN has_context BOOLEAN NOT NULL DEFAULT FALSE;
+    ALTER TABLE agentkit_threads ADD COLUMN language TEXT;
+    DROP INDEX agentkit_threads_newest;
+    DROP INDEX agentkit_threads_owner;
+    {sql.SINCE_VERSION_3};
+    INSERT INTO agentkit_notes
+    SELECT thread_id, 'summary', id, encoding, value FROM agentkit_summaries;
+    DROP TABLE agentkit_summaries"""
 _FROM_FORMAT = {1: [_FROM_EITHER_FORMAT], 2: [_FROM_FORMAT_2, _FROM_EITHER_FORMAT]}
 _NEW_VERSION = """
     DROP TABLE IF EXISTS agentkit_schema;
@@ -75,8 +83,8 @@ def set_up(connection: sqlalchemy.Connection, label: str) -> str:
     values = {"version": sql.VERSION, "id": uuid4().hex, "old": old, "now": timestamp()}
     steps = [sql.TABLES, *_FROM_FORMAT.get(old or 0, ())]
     if found and old == 3:  # questions name its id
-        steps, values = [], values | {"id": found.id, "old": found.upgraded_from}
-    for statement in ";".join([*steps, sql.SINCE_VERSION_3, _NEW_VERSION]).split(";"):
+        steps, values = [_FROM_VERSION_3], values | {"id": found.id, "old": found.upgraded_from}
+    for statement in ";".join([*steps, _NEW_VERSION]).split(";"):
         connection.execute(sqlalchemy.text(statement), values)
     return str(values["id"])
 
@@ -111,83 +119,81 @@ def upgrade_thread(store: Any, old_format: int) -> None:
         intent = {"intent": cancelled and "cancel", "target": cancelled}
         database.write(_UPGRADED, thread | intent | {"owner": fresh.user})
         if store.saver:  # or else the thread is being deleted
-            for record in _Records(fresh).convert(rows, questions):
+            _gather(fresh, rows, questions)
+            for record in fresh.records.values():
                 fresh.save(record, before=None)
 
 
-class _Records:
-    """Gathers a thread's old rows by call. A call keeps its key, and so its idempotency key."""
+def _gather(store: Any, rows: Sequence[Any], questions: Sequence[Any]) -> None:
+    """Into `store.records`, by call. A call keeps its key, and so its idempotency key."""
+    for key, row in _with_prefix(rows, "call:"):
+        record = _record(store, key, row.name)
+        record.attempt = _value(store, row)
+        record.is_done = row.status in ("finished", "failed")
+    for row in questions:
+        (_add_question if row.kind == "question" else _add_case)(store, row)
+    for key, row in _with_prefix(rows, "answer:"):
+        record, answer = _record(store, key, row.name), _value(store, row)["answer"]
+        if question := record.question(key):
+            question.accept(answer, _time(row.updated_at))
+            question.is_remembered = False  # its own row says whether it still is
+        else:
+            unread = Question(id=key, kind="unread", asked={}, status="answered", answer=answer)
+            unread.asked_at, record.is_done = timestamp(_time(row.updated_at)), True
+            record.questions = [unread]
+    for key, row in _with_prefix(rows, "remember:"):
+        asked = {"middleware": key.partition(":")[0], "name": row.name, "args": {}}
+        question, said = Question(id=key, kind="approval", asked=asked), _value(store, row)
+        answer = {"type": "approve", "by": said["by"], "remember": True}
+        question.accept(answer, _time(said["time"]))
+        record = _record(store, row.key, row.name)
+        record.questions, record.is_done = [question], True
 
-    def __init__(self, store: Any) -> None:
-        self._store, self._value = store, partial(_value, store)
-        self._records: dict[str, CallRecord] = {}
 
-    def convert(self, rows: Sequence[Any], questions: Sequence[Any]) -> list[CallRecord]:
-        for key, row in _with_prefix(rows, "call:"):
-            record = self._record(key, row.name)
-            record.attempt = self._value(row)
-            record.is_done = row.status in ("finished", "failed")
-        for row in questions:
-            (self._add_question if row.kind == "question" else self._add_case)(row)
-        for key, row in _with_prefix(rows, "answer:"):
-            record, answer = self._record(key, row.name), self._value(row)["answer"]
-            if question := record.question(key):
-                question.accept(answer, _time(row.updated_at))
-                question.is_remembered = False  # its own row says whether it still is
-            else:
-                unread = Question(id=key, kind="unread", asked={}, status="answered", answer=answer)
-                unread.asked_at, record.is_done = timestamp(_time(row.updated_at)), True
-                record.questions = [unread]
-        for key, row in _with_prefix(rows, "remember:"):
-            asked = {"middleware": key.partition(":")[0], "name": row.name, "args": {}}
-            question, said = Question(id=key, kind="approval", asked=asked), self._value(row)
-            answer = {"type": "approve", "by": said["by"], "remember": True}
-            question.accept(answer, _time(said["time"]))
-            record = self._record(row.key, row.name)
-            record.questions, record.is_done = [question], True
-        return list(self._records.values())
+def _add_question(store: Any, row: Any) -> None:
+    record = _record(store, row.id, row.name)
+    record.agent, record.is_done = row.agent, not row.is_live
+    record.questions = [Question.shown_by(Interrupt(_value(store, row)["question"], row.id))]
+    record.questions[0].interrupt_id = None  # the checkpoint says
+    if record.is_done:
+        record.questions[0].close("withdrawn")  # unless an answer follows
 
-    def _add_question(self, row: Any) -> None:
-        record = self._record(row.id, row.name)
-        record.agent, record.is_done = row.agent, not row.is_live
-        record.questions = [Question.shown_by(Interrupt(self._value(row)["question"], row.id))]
-        record.questions[0].interrupt_id = None  # the checkpoint says
-        if record.is_done:
-            record.questions[0].close("withdrawn")  # unless an answer follows
 
-    def _add_case(self, row: Any) -> None:
-        case = self._value(row)
-        record = self._record(case["attempt_key"], row.name)
-        edits = [v for v in case["votes"] if v["decision"] == "edit" and not v.get("carried")]
-        form = {"properties": {"args": case["args_schema"]}}
-        times = {name: _time(getattr(row, name)) for name in ("asked_at", "closed_at", "notify_at")}
-        question = Question(
-            id=row.id,
-            kind=row.kind,
-            asked=case["question"],
-            schema=case["args_schema"] and {"oneOf": [{"properties": {"edited_action": form}}]},
-            status=row.status,
-            revision=row.card,
-            edit=case["args"] if edits else None,
-            is_delivered=case["outcome"] is not None,
-            is_passed_on=case["is_passed_on"],
-            due_at=timestamp(_time(row.due_at)) if row.due_at and row.closed_at else None,
-            **{name: case[name] for name in ("votes", "seats", "earlier_args", "events")},
-        )
-        vars(question).update({name: time and timestamp(time) for name, time in times.items()})
-        if edits and case["given_args"] is not None:
-            question.edited = {"given": case["given_args"], "shown": case["args"]}
-        if case["step"] is None:
-            question.delivery_id = case["call_id"] or delivery_id(row.id)
-        record.questions += [*map(Question.decided_in, case["earlier_decisions"]), question]
-        record.agent, record.user, record.is_done = row.agent, row.user, question.is_delivered
-        if row.kind == "review":
-            record.turn, record.checkpoint_id = case["turn"], case["step"]
-            record.tool_call_id = question.asked["tool_call_id"]
-            record.proposed_args = (case["proposed"] or question.asked)["args"]
+def _add_case(store: Any, row: Any) -> None:
+    case = _value(store, row)
+    record = _record(store, case["attempt_key"], row.name)
+    edits = [v for v in case["votes"] if v["decision"] == "edit" and not v.get("carried")]
+    form = {"properties": {"args": case["args_schema"]}}
+    times = {name: _time(getattr(row, name)) for name in ("asked_at", "closed_at", "notify_at")}
+    question = Question(
+        id=row.id,
+        kind=row.kind,
+        asked=case["question"],
+        schema=case["args_schema"] and {"oneOf": [{"properties": {"edited_action": form}}]},
+        status=row.status,
+        revision=row.card,
+        edit=case["args"] if edits else None,
+        is_delivered=case["outcome"] is not None,
+        is_passed_on=case["is_passed_on"],
+        due_at=timestamp(_time(row.due_at)) if row.due_at and row.closed_at else None,
+        **{name: case[name] for name in ("votes", "seats", "earlier_args", "events")},
+    )
+    vars(question).update({name: time and timestamp(time) for name, time in times.items()})
+    if edits and case["given_args"] is not None:
+        question.edited = {"given": case["given_args"], "shown": case["args"]}
+    if case["step"] is None:
+        question.delivery_id = case["call_id"] or delivery_id(row.id)
+    record.questions += [*map(Question.decided_in, case["earlier_decisions"]), question]
+    record.agent, record.user, record.is_done = row.agent, row.user, question.is_delivered
+    if row.kind == "review":
+        record.turn, record.checkpoint_id = case["turn"], case["step"]
+        record.tool_call_id = question.asked["tool_call_id"]
+        record.proposed_args = (case["proposed"] or question.asked)["args"]
 
-    def _record(self, key: str, name: str) -> CallRecord:
-        return self._records.setdefault(key, self._store.new_record(key, name=name, place=None))
+
+def _record(store: Any, key: str, name: str) -> CallRecord:
+    records: dict[str, CallRecord] = store.records
+    return records.setdefault(key, store.new_record(key, name=name, place=None))
 
 
 def _value(store: Any, row: Any) -> Any:

@@ -40,9 +40,8 @@ class Postgres(Database):
     is_gone = "pg_try_advisory_xact_lock_shared"  # a lock that can be shared has no holder
 
     def __init__(self, given: dict[str, Any]) -> None:
-        options: dict[str, Any] = (
-            _CLIENT | given | {"client_encoding": "utf8"}
-        )  # or SQL_ASCII gives bytes
+        # Or SQL_ASCII gives bytes.
+        options: dict[str, Any] = _CLIENT | given | {"client_encoding": "utf8"}
         sockets: WeakSet[_Connection] = WeakSet()
 
         def connect() -> _Connection:
@@ -83,9 +82,7 @@ class Postgres(Database):
 class _Connection(psycopg.Connection[Any]):
     """It never waits for ever, and is cheap to check."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._answered_at = time.monotonic()
+    _answered_at = -_FRESH_SECONDS
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._in_time(gen), *args, **kwargs)

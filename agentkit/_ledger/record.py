@@ -7,7 +7,7 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NotRequired, Self, TypedDict
 from uuid import uuid4
@@ -415,14 +415,8 @@ class CallRecord:
         bare.seats, bare.asked_at = review.seats, review.asked_at
         bare.close(review.status)
         bare.events = review.events[-1:]
-        return CallRecord(
-            thread_id=self.thread_id,
-            key=uuid4().hex,
-            place="deleted",
-            name=self.name,
-            questions=[bare],
-            is_done=True,
-        )
+        notice = CallRecord(thread_id=self.thread_id, key=uuid4().hex, name=self.name)
+        return replace(notice, place="deleted", questions=[bare], is_done=True)
 
     def outcome_of(self, review: Question) -> str | None:
         if review.is_open or review.is_passed_on:

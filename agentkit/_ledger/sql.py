@@ -5,16 +5,32 @@
 
 VERSION = 4
 
-TABLES = """
+# Both a new ledger and one of version 3 are given these.
+SINCE_VERSION_3 = """
+CREATE TABLE agentkit_notes (
+    thread_id TEXT, topic TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
+    PRIMARY KEY (thread_id, topic, id));
+CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at, thread_id);
+CREATE INDEX agentkit_threads_tenant ON agentkit_threads (agent, tenant, updated_at, thread_id)
+    WHERE tenant IS NOT NULL;
+CREATE INDEX agentkit_threads_owner
+    ON agentkit_threads (agent, coalesce(tenant, ''), owner, updated_at, thread_id);
+CREATE INDEX agentkit_calls_tenant ON agentkit_calls
+    (agent, coalesce(tenant, ''), open_kind, asked_at, open_revision) WHERE open_kind IS NOT NULL;
+CREATE INDEX agentkit_history_tenant
+    ON agentkit_history (agent, coalesce(tenant, ''), reviewer, closed_at, revision);
+CREATE INDEX agentkit_history_tenant_name
+    ON agentkit_history (agent, coalesce(tenant, ''), reviewer, name, closed_at, revision);
+CREATE INDEX agentkit_calls_deleted ON agentkit_calls (agent) WHERE place = 'deleted'"""
+TABLES = f"""
 CREATE TABLE agentkit_threads (
     thread_id TEXT PRIMARY KEY, agent TEXT NOT NULL, tenant TEXT, owner TEXT,
     worker BIGINT, token BIGINT, previous_worker BIGINT, locks BIGINT NOT NULL DEFAULT 0,
     due_at TEXT, tries INTEGER NOT NULL DEFAULT 0, intent TEXT, intent_target TEXT,
-    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER);
+    updated_at TEXT NOT NULL, is_waiting BOOLEAN NOT NULL DEFAULT FALSE, old_format INTEGER,
+    has_context BOOLEAN NOT NULL DEFAULT FALSE, language TEXT);
 CREATE INDEX agentkit_threads_due ON agentkit_threads (agent, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX agentkit_threads_held ON agentkit_threads (worker) WHERE worker IS NOT NULL;
-CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at);
-CREATE INDEX agentkit_threads_owner ON agentkit_threads (agent, owner, updated_at);
 CREATE TABLE agentkit_calls (
     thread_id TEXT, key TEXT, place TEXT, version INTEGER NOT NULL, agent TEXT NOT NULL,
     tenant TEXT, name TEXT NOT NULL, is_live BOOLEAN NOT NULL, is_remembered BOOLEAN NOT NULL,
@@ -40,31 +56,7 @@ CREATE INDEX agentkit_history_name ON agentkit_history (agent, reviewer, name, c
 CREATE TABLE agentkit_receipts (
     thread_hash TEXT, message_hash TEXT, checkpoint_id TEXT,
     PRIMARY KEY (thread_hash, message_hash));
-CREATE TABLE agentkit_summaries (thread_id TEXT, id TEXT, encoding TEXT, value BYTEA)
-"""
-SINCE_VERSION_3 = """
-ALTER TABLE agentkit_threads ADD COLUMN has_context BOOLEAN NOT NULL DEFAULT FALSE;
-CREATE TABLE agentkit_notes (
-    thread_id TEXT, topic TEXT, id TEXT, encoding TEXT NOT NULL, value BYTEA NOT NULL,
-    PRIMARY KEY (thread_id, topic, id));
-INSERT INTO agentkit_notes SELECT thread_id, 'summary', id, encoding, value FROM agentkit_summaries;
-DROP TABLE agentkit_summaries;
-ALTER TABLE agentkit_threads ADD COLUMN language TEXT;
-DROP INDEX agentkit_threads_newest;
-DROP INDEX agentkit_threads_owner;
-CREATE INDEX agentkit_threads_newest ON agentkit_threads (agent, updated_at, thread_id);
-CREATE INDEX agentkit_threads_tenant ON agentkit_threads (agent, tenant, updated_at, thread_id)
-    WHERE tenant IS NOT NULL;
-CREATE INDEX agentkit_threads_owner
-    ON agentkit_threads (agent, coalesce(tenant, ''), owner, updated_at, thread_id);
-CREATE INDEX agentkit_calls_tenant ON agentkit_calls
-    (agent, coalesce(tenant, ''), open_kind, asked_at, open_revision) WHERE open_kind IS NOT NULL;
-CREATE INDEX agentkit_history_tenant
-    ON agentkit_history (agent, coalesce(tenant, ''), reviewer, closed_at, revision);
-CREATE INDEX agentkit_history_tenant_name
-    ON agentkit_history (agent, coalesce(tenant, ''), reviewer, name, closed_at, revision);
-CREATE INDEX agentkit_calls_deleted ON agentkit_calls (agent) WHERE place = 'deleted'
-"""
+{SINCE_VERSION_3}"""
 
 # A thread's row. While sweeps owe it a run, it keeps the name of the agent that was running.
 LOCK = """

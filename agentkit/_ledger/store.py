@@ -292,9 +292,9 @@ class ThreadStore:
         stored = vars(record) | {"questions": [vars(each) for each in record.questions]}
         del stored["tenant"]
         encoding, value = self.saver.serde.dumps_typed(stored)
-        if entries := _history_of(record, before):
-            self.database.write(sql.ADD_HISTORY, *entries)
         columns = _columns_of(record) | {"encoding": encoding, "value": value}
+        if entries := _history_of(record, before):
+            self._write(sql.ADD_HISTORY, *(columns | entry for entry in entries))
         statement = sql.ADD_CALL if record.version == 1 else sql.CHANGE_CALL
         if is_saved := bool(self._write(statement, columns if fenced else columns | {"token": 0})):
             self.records[record.key] = record
@@ -375,7 +375,6 @@ def _history_of(record: CallRecord, before: CallRecord | None) -> list[dict[str,
     known = {(each.id, each.closed_at) for each in before.questions} if before else set()
     return [
         {
-            **{name: getattr(record, name) for name in ("thread_id", "key", "agent", "name")},
             "question_id": each.id,
             "revision": each.current_id,
             "kind": each.kind,

@@ -1,3 +1,4 @@
+import sys
 import threading
 import traceback
 from contextlib import closing
@@ -9,8 +10,15 @@ import pytest
 import sqlalchemy
 from langchain.agents.middleware import wrap_tool_call
 
-from agentkit import AgentConfigError, AgentKitError, Conversation, Ledger, StaleAnswerError
-from agentkit._ledger import sql
+from agentkit import (
+    AgentConfigError,
+    AgentKitError,
+    Conversation,
+    Ledger,
+    StaleAnswerError,
+    ThreadBusyError,
+)
+from agentkit._ledger.store import ThreadStore
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.testing import tool_call
 from tests.hitl.bank import processes, use_ledger
@@ -146,7 +154,7 @@ def test_the_tables_of_schema_3_are_brought_up_to_date_under_the_same_id(new_url
     if new_url.startswith("sqlite"):
         Path(new_url.removeprefix("sqlite:///")).parent.mkdir(parents=True, exist_ok=True)
     for statement in (
-        *sql.TABLES.split(";"),
+        *Path(__file__).with_name("schema_3.sql").read_text(encoding="utf-8").split(";"),
         "CREATE TABLE agentkit_schema (version INTEGER, id TEXT, upgraded_from INTEGER)",
         "INSERT INTO agentkit_schema VALUES (3, 'same', NULL)",
         "INSERT INTO agentkit_summaries VALUES ('t', 's', 'null', '')",
@@ -155,3 +163,16 @@ def test_the_tables_of_schema_3_are_brought_up_to_date_under_the_same_id(new_url
     use_ledger(new_url, 0, threading.Barrier(1))
     assert query(new_url, "SELECT version, id FROM agentkit_schema") == [(4, "same")]
     assert query(new_url, "SELECT topic, id FROM agentkit_notes") == [("summary", "s")]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot delete an open file")
+def test_a_run_whose_lock_file_is_gone_writes_nothing(tmp_path):
+    with closing(Ledger(f"sqlite:///{tmp_path / 'ledger.db'}")) as ledger:
+        store = ThreadStore(ledger, None, "t", "agent")
+        assert store.try_lock()
+        store.save_row()
+        (file,) = (tmp_path / "ledger.db.locks").glob("[0-9]*")
+        file.unlink()
+        with pytest.raises(ThreadBusyError):
+            store.save_row()
+        store.release()
