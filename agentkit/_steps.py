@@ -12,9 +12,8 @@ import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass
 from functools import cache, partial, wraps
-from typing import Any, ParamSpec, TypeAlias, TypeVar, cast, get_args
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast, get_args
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,8 +24,7 @@ users_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("agentkit_
 """Set by a server for its worker threads: an async function may use a pool that is this loop's."""
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(NamedTuple):
     """I/O. Async callers use `awaitable`, or else run `blocking` on a thread."""
 
     blocking: Callable[[], Any]
@@ -144,8 +142,8 @@ def users_function(function: Callable[..., Any], *args: Any) -> Wait:
         coroutine = asyncio.wait_for(result, timeout=None)  # as not every awaitable is one
         if loop := users_loop.get():
             return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
-        with ThreadPoolExecutor(1) as pool:  # a notebook already runs a loop on this thread
-            return pool.submit(asyncio.run, coroutine).result()
+        # A notebook already runs a loop on this thread.
+        return in_the_background(partial(asyncio.run, coroutine)).result()
 
     async def awaitable() -> Any:
         result = await on_a_thread(partial(function, *args))

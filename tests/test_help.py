@@ -51,3 +51,11 @@ def test_help_names_every_argument(path):
             text += getattr(value, original).__doc__
         gaps[name] = unexplained(method, text + value.__doc__)
     assert {name: missing for name, missing in gaps.items() if missing} == {}
+
+
+@pytest.mark.parametrize("name", ["pending", "decide", "sweep", "unknown", "resolve", "history"])
+def test_an_inboxs_twins_show_their_true_signature(name):
+    method, twin = (getattr(PUBLIC["agentkit.Inbox"], each) for each in (name, f"a{name}"))
+    assert inspect.signature(twin) == inspect.signature(method)
+    assert "Generator" not in str(inspect.signature(method))
+    assert (twin.__qualname__, inspect.iscoroutinefunction(twin)) == (f"Inbox.a{name}", True)

@@ -1,9 +1,7 @@
 """`Inbox`: list what is with staff, take their decisions, and see each thread on from there."""
 
-import asyncio
 import unicodedata
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
@@ -12,26 +10,14 @@ from agentkit import _errors as errors
 from agentkit._calls.answers import read_answer
 from agentkit._calls.arguments import InvalidArguments
 from agentkit._errors import InvalidAnswerError, NotAllowedError, StaleAnswerError, logger
-from agentkit._inbox.notifications import send_notifications
-from agentkit._inbox.reviews import Listed, Page, Reviews, can_approve, check_right, fill_a_seat
-from agentkit._inbox.side_by_side import side_by_side
-from agentkit._ledger import Ledger, sql
+from agentkit._inbox.reviews import Listed, Page, Reviews, check_right, fill_a_seat
+from agentkit._inbox.sweep import Sweeper
+from agentkit._ledger import Ledger
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import require, require_page
-from agentkit._steps import (
-    Steps,
-    accepts,
-    apart,
-    arun,
-    async_twin,
-    blocking,
-    either,
-    run,
-    stepwise,
-    users_function,
-)
+from agentkit._steps import Steps, accepts, async_twin, blocking, either, stepwise, users_function
 from agentkit._text import checked_json, say, shorten
-from agentkit._upstream import NO_THREAD, Graph, storage_of
+from agentkit._upstream import Graph, storage_of
 from agentkit.hitl._conversation import checked_name, ledger_of
 from agentkit.hitl._running import acall, call
 from agentkit.hitl._thread import Thread
@@ -39,9 +25,6 @@ from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, Unkno
 from agentkit.hitl._view import DeployedRule, ThreadView
 
 MAX_NAME = 200
-SECONDS_FOR_EACH_THREAD = 30.0
-# After the first try, which is at once.
-_SECONDS_BEFORE_EACH_RETRY = (10, 60, 300, 1_800, 7_200)
 
 
 class Inbox:
@@ -95,9 +78,10 @@ class Inbox:
         is_period = isinstance(remind_every, timedelta) and remind_every > timedelta()
         require(is_period or remind_every is None, "Inbox's remind_every", "a timedelta or None")
         require(isinstance(wait_for_user, timedelta), "Inbox's wait_for_user", "a timedelta")
-        self._agent, self._ledger, self._reviews = agent, ledger, Reviews(agent, ledger)
-        self._roles, self._context, self._notify = roles, context, notify
-        self._remind_every, self._wait_for_user = remind_every, wait_for_user
+        self._agent, self._reviews = agent, Reviews(agent, ledger)
+        self._roles, self._context, self._wait_for_user = roles, context, wait_for_user
+        self._thread = self._reviews.thread
+        self._sweep = Sweeper(self._reviews, self._go_on, notify, remind_every).sweep
 
     @stepwise
     def pending(
@@ -117,20 +101,9 @@ class Inbox:
             limit: The size of a page, up to 1,000.
         """
         page = _page(after, Review, "asked_at", limit, tenant)
-        by, found, roles = by if by is None else _reviewer(by), list[Listed](), {}
-        batch = page._replace(limit=max(page.limit, 100)) if by else page
-        while len(found) < page.limit:
-            some = yield blocking(self._reviews.open, "review", batch)
-            for record, review in (each for each in some if not each.question.is_overdue):
-                if by and record.tenant not in roles:
-                    roles[record.tenant] = yield from self._roles_of(by, record.tenant)
-                if not by or can_approve(review, record.user, by, roles[record.tenant]):
-                    found.append(Listed(record, review))
-            if len(some) < batch.limit:
-                break
-            last = some[-1].as_review()
-            batch = batch._replace(after=(last.asked_at, last.id))
-        return PendingCalls(map(Listed.as_review, found[: page.limit]))  # type: ignore[return-value]
+        by = None if by is None else _reviewer(by)
+        found = yield self._reviews.pending(page, by, self._roles_of)
+        return PendingCalls(map(Listed.as_review, found))  # type: ignore[return-value]
 
     @stepwise
     def decide(self, answer: Answer) -> Steps[Review]:
@@ -283,72 +256,6 @@ class Inbox:
         yield blocking(self._reviews.change, listed, vote)
         yield from self._act_on(listed.record)
 
-    def _sweep(
-        self, is_stopping: Callable[[], bool] = bool, seconds: float | None = None
-    ) -> Steps[None]:
-        def serve(thread: Thread) -> Steps[None]:
-            try:
-                if not is_stopping():  # a tool started now might be cut off
-                    yield either(call, acall, thread, self._sweep_thread(thread))
-            except errors.ThreadBusyError:
-                pass  # a plain run is at work on it
-            except Exception:
-                logger.exception("The sweep failed on thread %r.", thread.id)
-
-        yield blocking(self._expire)
-        if due := (yield blocking(self._reviews.read, sql.DUE_THREADS)):
-            yield from self._check_saver()
-        jobs = {f"Thread {id!r}": either(run, arun, serve(self._thread(id))) for (id,) in due}
-        yield side_by_side(jobs, seconds or SECONDS_FOR_EACH_THREAD)
-        if self._notify and not is_stopping():
-            yield apart(
-                partial(send_notifications, self._reviews, self._notify, self._remind_every)
-            )
-        given = {"agent": self._agent.get_name(), "is_silent": not self._notify}
-        yield blocking(lambda: self._reviews.store("").database.write(sql.DROP_DELETED, given))
-
-    def _expire(self) -> None:
-        """A review closes on time even if its thread is busy, or keeps failing."""
-        for record in self._reviews.records(sql.OVERDUE):
-            with suppress(StaleAnswerError):  # its thread has just been deleted
-                if record.for_staff:
-                    self._reviews.change(Listed(record, record.for_staff), Question.expire)
-
-    def _check_saver(self) -> Steps[None]:
-        """Or this caller's mistake would be logged as each thread's, and use up its tries."""
-        saver: Any = self._agent.checkpointer
-        try:
-            yield either(saver.get_tuple, saver.aget_tuple, NO_THREAD)
-        except (NotImplementedError, asyncio.InvalidStateError) as error:
-            raise errors.AgentConfigError(
-                f"{type(saver).__name__} cannot be used from here. Call sweep() with a sync "
-                "checkpointer, and await asweep() with an async one."
-            ) from error
-
-    def _sweep_thread(self, thread: Thread) -> Steps[None]:
-        store, waits = thread.store, _SECONDS_BEFORE_EACH_RETRY
-        if not (yield blocking(store.try_lock)):
-            return  # its worker lives
-        row, times = store.row, [record.due_at for record in store.records.values()]
-        if not any(at and at <= timestamp() for at in (row.due_at, *(() if row.tries else times))):
-            return  # another sweep has just been here
-        yield blocking(thread.refuse_beside_a_plain_run)
-        # The next try is put off before this one, which may kill its worker.
-        is_last = row.tries >= len(waits)
-        row.due_at = None if is_last else timestamp(now() + timedelta(seconds=waits[row.tries]))
-        row.tries, thread.has_more_to_do = row.tries + 1, True
-        yield blocking(store.save_row)
-        if is_last:
-            logger.error(
-                "Thread %r keeps failing. After this try it waits for a message, a decision or "
-                "recover().",
-                thread.id,
-            )
-        view = yield from thread.take_over()
-        if is_last and store.matching(lambda record: record.is_started) and not view.with_staff:
-            view = yield from thread.close(view)  # so that the call is listed as unknown
-        yield from self._go_on(thread, view)
-
     def _act_on(self, record: CallRecord, *, runs: bool = True) -> Steps[CallRecord | None]:
         """The decision is stored, so whatever stops this leaves it to the next sweep."""
 
@@ -430,9 +337,6 @@ class Inbox:
             latest = Listed(store.records[key], question)
             yield blocking(self._reviews.change, latest, partial(_put_off, due_at))
         store.row.due_at, store.row.tries = None, 0
-
-    def _thread(self, thread_id: str) -> Thread:
-        return Thread(self._agent, thread_id, self._ledger)
 
     def _roles_of(self, by: object, tenant: str | None) -> Steps[set[str]]:
         roles = yield users_function(_in_tenant(self._roles, "roles", tenant), _reviewer(by))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -15,8 +15,10 @@ from agentkit._errors import HookMistakeError, NotAllowedError, StaleAnswerError
 from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question, empty_seats, person, timestamp
 from agentkit._ledger.store import ThreadStore, database_of, load_record
+from agentkit._steps import Steps, Wait, apart, run
 from agentkit._upstream import Graph, without_the_call
 from agentkit.hitl._endings import layers_of
+from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, approval_of
 from agentkit.middlewares.audit import Mask
@@ -104,11 +106,13 @@ class Reviews:
     """Its methods may block."""
 
     def __init__(self, agent: Graph, ledger: Ledger | None) -> None:
-        self._ledger, self._saver, self._agent = ledger, agent.checkpointer, agent.get_name()
+        self._ledger, self._agent = ledger, agent.get_name()
+        self.saver: Any = agent.checkpointer
+        self.thread = partial(Thread, agent, ledger=ledger)
         self.masked = masked_by(layers_of(agent))
 
     def store(self, thread_id: str) -> ThreadStore:
-        return ThreadStore(self._ledger, self._saver, thread_id, self._agent)
+        return ThreadStore(self._ledger, self.saver, thread_id, self._agent)
 
     def find(self, kind: str, name: object) -> Listed | None:
         """By its id, or by the one that an edit has given it."""
@@ -122,6 +126,18 @@ class Reviews:
     def open(self, kind: str, page: Page) -> list[Listed]:
         """Oldest first."""
         return self._list(sql.PAGE_OF_OPEN, sql.OPEN_FILTERS, page, "", kind=kind)
+
+    def pending(self, page: Page, by: str | None, roles_of: Callable[..., Steps[set[str]]]) -> Wait:
+        """The reviews that can still be decided. With `by`, those that this person can approve."""
+        roles_in = cache(lambda tenant: run(roles_of(by, tenant)))
+
+        def is_wanted(listed: Listed) -> bool:
+            record, review = listed
+            if review.is_overdue:
+                return False
+            return by is None or can_approve(review, record.user, by, roles_in(record.tenant))
+
+        return apart(partial(self.open, "review", page._replace(is_wanted=is_wanted)))
 
     def closed(self, page: Page, by: str | None, name: str | None, since: Any) -> list[Listed]:
         """Reviews and unknown outcomes, newest first."""
@@ -138,11 +154,16 @@ class Reviews:
         record = store.change(listed.record, lambda record: change(its(record)))
         return Listed(record, its(record))
 
+    def drop_deleted(self, *, is_silent: bool) -> None:
+        """The last notices of deleted threads, once they are sent or if nobody will send them."""
+        given = {"agent": self._agent, "is_silent": is_silent}
+        database_of(self._ledger, self.saver).write(sql.DROP_DELETED, given)
+
     def records(self, statement: str, **values: Any) -> list[CallRecord]:
         return [record for _, record in self._readable(self.read(statement, **values))]
 
     def read(self, statement: str, **values: Any) -> Any:
-        database = database_of(self._ledger, self._saver)
+        database = database_of(self._ledger, self.saver)
         if self._agent not in database.upgraded_agents:
             for thread_id in database.threads_with_old_reviews(self._agent):
                 try:
@@ -171,7 +192,7 @@ class Reviews:
         """One spoilt row must not hide the rest."""
         for row in rows:
             try:
-                yield row, load_record(row, self._saver)
+                yield row, load_record(row, self.saver)
             except Exception:
                 logger.exception("A review on thread %r cannot be read.", row.thread_id)
 

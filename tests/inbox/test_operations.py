@@ -47,7 +47,7 @@ def told(chats):
 
 
 def test_a_sweep_goes_on_past_a_thread_that_hangs(shop, clock, hang, caplog, monkeypatch):
-    monkeypatch.setattr("agentkit._inbox.inbox.SECONDS_FOR_EACH_THREAD", 2)
+    monkeypatch.setattr("agentkit._inbox.sweep.SECONDS_FOR_EACH_THREAD", 2)
     chats = asked_on(shop.deploy(expires_after=DAY), *"abc")
     clock.advance(2 * DAY)
     shop.in_model = hang

@@ -53,7 +53,7 @@ def test_it_survives_a_ledger_that_fails(shop, caplog, monkeypatch):
 
 
 def test_at_shutdown_a_sweep_ends_its_thread_and_starts_no_other(shop, monkeypatch):
-    monkeypatch.setattr("agentkit._inbox.side_by_side._AT_ONCE", 1)
+    monkeypatch.setattr("agentkit._inbox.sweep._AT_ONCE", 1)
     shop.deploy()
     for name in (shop.thread_id, "second"):
         shop.thread_id = name
