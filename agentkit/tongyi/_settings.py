@@ -33,6 +33,9 @@ _LIMITS = {
     **dict.fromkeys(("qwen3.7-plus", "qwen3.8-max", "qwen3.8-flash"), (868_928, 131_072)),
     # Except here: this is the limit that the service's own errors report.
     "qwen-max": (30_720, 8_192),
+    # Retired. Without limits, a program that names one could not start and reach its fallback.
+    "qwen-turbo": (983_616, 16_384),
+    "qwen3-max": (196_608, 65_536),
 }
 _MULTIMODAL = re.compile(
     r"-vl\b|-omni\b|^qvq|^qwen3\.[5-8]-(plus|flash|\d+b)|^qwen(3\.8-max|3\.7-max-2026-06-08|4-)"
@@ -151,6 +154,7 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
     """Refuse an argument that is not known."""
     for name in (name for name in names if name not in known):
         _refuse_connection_setting(name)
+
         raise AgentConfigError(
             f"Unknown argument {name!r} for chat_tongyi.{did_you_mean(name, known)} To send a "
             f"DashScope parameter as it is, pass model_kwargs={{{name!r}: ...}}."
