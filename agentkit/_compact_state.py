@@ -40,9 +40,9 @@ class Deltas(DeltaChannel[Any]):
         pass
 
     def _interval(self, items: list[Any]) -> int:
-        """Any fixed interval would make the snapshots' total size quadratic."""
+        """A read replays each update since a snapshot, but any fixed interval is quadratic."""
         if items and isinstance(items[0], BaseMessage) and is_a_summary(items[0]):
-            return _interval_if_bounded(items)
+            return max(16, len(items) // 6)  # a summary bounds them, so snapshots do not grow
         if len(items) < _FEWEST_UPDATES_PER_SNAPSHOT:
             return _FEWEST_UPDATES_PER_SNAPSHOT // 4
         return max(_FEWEST_UPDATES_PER_SNAPSHOT, len(items) // 3)
@@ -56,14 +56,9 @@ class _TrailDeltas(Deltas):
     def _interval(self, items: list[Any]) -> int:
         """Summarizing does not shorten the trail, whose replay would then be most of a turn."""
         if bound_of(items):
-            return _interval_if_bounded(items)
+            return max(8, len(items) // 12)  # with `keep`, its snapshots do not grow either
         capped = min(super()._interval(items), _FEWEST_UPDATES_PER_SNAPSHOT)
         return max(capped, len(items) // 30)
-
-
-def _interval_if_bounded(items: list[Any]) -> int:
-    """Each read replays the updates since the last snapshot, and these snapshots do not grow."""
-    return max(8, len(items) // 12)
 
 
 def _add_writes(messages: list[Any], writes: Sequence[Any]) -> list[Any]:

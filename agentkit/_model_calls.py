@@ -60,8 +60,8 @@ def past_abandoned_pauses(request: ModelRequest[Any]) -> ModelRequest[Any]:
     """A plain run's new message leaves a paused call with no result, which providers refuse."""
     history = request.messages
     # By `type`, as `isinstance` is slow on a long history of Pydantic models.
-    asked = sum(len(vars(message).get("tool_calls", ())) for message in history)
-    if asked <= sum(message.type == "tool" for message in history):
+    asked = [call for message in history if message.type == "ai" for call in message.tool_calls]
+    if len(asked) <= [message.type for message in history].count("tool"):
         return request
     return request.override(messages=with_results(history))
 
@@ -80,11 +80,11 @@ class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
         return pass_on(request)
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Any) -> ModelCallResult[Any]:
-        require_both_forms(self, "wrap_model_call", "awrap_model_call")
+        require_both_forms(type(self).__mro__, "wrap_model_call", "awrap_model_call")
         return run(self._model_turn(request), handler)
 
     async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        require_both_forms(self, "awrap_model_call", "wrap_model_call")
+        require_both_forms(type(self).__mro__, "awrap_model_call", "wrap_model_call")
         return await arun(self._model_turn(request), handler)
 
     def _model_turn(self, request: ModelRequest[Any]) -> ModelSteps:

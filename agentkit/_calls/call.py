@@ -436,6 +436,8 @@ class Call:
     @property
     def is_over(self) -> bool:
         """Whether its tool may not start, whatever any middleware says."""
+        if not (self.record.questions or self.closing or self.origin.delivered_key):
+            return False  # as for most calls
         is_withdrawn = self.client_question and self.client_question.is_refusal
         is_closed = self.closing and not self.has_result
         return bool(self.is_refused or self.is_left_behind or is_withdrawn or is_closed)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias, cast
 from uuid import UUID
 from weakref import WeakSet, WeakValueDictionary
@@ -58,11 +58,11 @@ class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
         return Gate.of(request).enter(self, request)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
-        require_both_forms(self, "wrap_tool_call", "awrap_tool_call")
+        require_both_forms(type(self).__mro__, "wrap_tool_call", "awrap_tool_call")
         return run(self._tool_turn(request), handler)
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> ToolResult:
-        require_both_forms(self, "awrap_tool_call", "wrap_tool_call")
+        require_both_forms(type(self).__mro__, "awrap_tool_call", "wrap_tool_call")
         return await arun(self._tool_turn(request), handler)
 
 
@@ -78,9 +78,9 @@ def _was_given_to_the_pack(answer: dict[str, Any]) -> object:
     return answer.get(DECISION_KEY, {}).get("question", {}).get("middleware")
 
 
-def require_both_forms(middleware: object, form: str, other: str) -> None:
+@lru_cache(maxsize=1024)
+def require_both_forms(kinds: tuple[type, ...], form: str, other: str) -> None:
     """Or a check that a subclass has put in one form of a hook would be skipped in the other."""
-    kinds = type(middleware).__mro__
     lacking = [each for each in kinds if other in vars(each) and form not in vars(each)]
     if len(lacking) > sum(form in vars(each) and other not in vars(each) for each in kinds):
         raise HookMistakeError(

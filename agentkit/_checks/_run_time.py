@@ -53,7 +53,7 @@ def _intercept(middleware: Any, hook: str, is_async: bool, around: Any) -> Calla
         def call_hook(around_handler: Any) -> Any:
             if hook in NODE_HOOKS:
                 return method(subject, *args, **kwargs)
-            require_both_forms(middleware, form, other)
+            require_both_forms(type(middleware).__mro__, form, other)
             return method(subject, lambda request: drive(around_handler(request), *args))
 
         return drive(around(hook, subject), call_hook)

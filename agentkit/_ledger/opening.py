@@ -9,7 +9,6 @@ import threading
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import sqlalchemy
 from sqlalchemy.exc import ArgumentError
@@ -25,7 +24,7 @@ _SEARCH_PATH = "SELECT setting FROM pg_settings WHERE name = 'search_path' AND s
 
 _guard = threading.Lock()
 # Checkpointers on one server share the ledger's connections, however many are made.
-_servers: WeakValueDictionary[str, Database] = WeakValueDictionary()
+_servers: dict[str, Database] = {}
 _stand_in = Memory(is_stand_in=True)  # two unknown checkpointers may well open the same database
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, proxy
 
 import psycopg
 import sqlalchemy
@@ -43,6 +43,7 @@ class Postgres(Database):
         # Or SQL_ASCII gives bytes.
         options: dict[str, Any] = _CLIENT | given | {"client_encoding": "utf8"}
         sockets: WeakSet[_Connection] = WeakSet()
+        owner = proxy(self)  # or a ledger that is dropped would keep its connections
 
         def connect() -> _Connection:
             # Not every pooler keeps prepared statements.
@@ -50,7 +51,7 @@ class Postgres(Database):
             # A stricter level fails statements for others' rows. No pooler keeps a session's own.
             level = connection.execute("SHOW transaction_isolation").fetchall()
             connection.rollback()
-            self.needs_a_transaction = level != [("read committed",)]
+            owner.needs_a_transaction = level != [("read committed",)]
             return connection
 
         label = f"postgresql://{options.get('host', '')}/{options.get('dbname', '')}"

@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -97,6 +97,8 @@ class ThreadStore:
         """Whether nobody held the thread when it was last read."""
         self.is_erased = not agent
         """Whether its row goes with the lock. With no agent, it is there only to be a lock."""
+        self.skips_unreadable = False
+        """For a thread that is to be erased, whatever cannot be read of it."""
         self._worker: Worker | None = None
         self._token, self._confirmed_at, self._locked_at = 0, 0.0, 0.0
         self._is_released = False
@@ -229,9 +231,10 @@ class ThreadStore:
         if not self._worker:
             self.row.intent, self.row.intent_target = row.intent, row.intent_target
         for each in (each for each in rows if each.version and self.saver):
-            record = load_record(each, self.saver)
-            if record.version >= self.records.get(record.key, record).version:
-                self.records[record.key] = record
+            with suppress(Exception) if self.skips_unreadable else nullcontext():
+                record = load_record(each, self.saver)
+                if record.version >= self.records.get(record.key, record).version:
+                    self.records[record.key] = record
         return row
 
     def matching(self, is_wanted: Callable[[CallRecord], object]) -> list[CallRecord]:

@@ -14,7 +14,7 @@ from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger, checked_ledger
 from agentkit._ledger.store import Caller
 from agentkit._options import require
-from agentkit._steps import Steps, arun, run
+from agentkit._steps import Steps, T, async_twin, either, stepwise
 from agentkit._text import LANGUAGES, did_you_mean
 from agentkit._upstream import Graph, backend_tools, input_keys, with_subgraphs
 from agentkit.hitl._running import acall, astream, call, stream
@@ -80,9 +80,10 @@ class Conversation:
         self._agent = agent
         self._open = partial(Thread, agent, name, ledger, context, Caller(user, tenant, language))
 
+    @stepwise
     def send(
         self, text_or_messages: Messages, client_tools: ClientTools = None, *, state: State = None
-    ) -> Turn:
+    ) -> Steps[Turn]:
         """Run the agent on a new message, first cancelling anything that is still open.
 
         Args:
@@ -93,17 +94,20 @@ class Conversation:
         Raises:
             NotAllowedError: The run is paused for review by staff. Nothing was changed.
         """
-        return call(*self._send(text_or_messages, client_tools, state))
+        return _holding(*self._send(text_or_messages, client_tools, state))
 
-    def pending(self) -> list[PendingCall]:
+    @stepwise
+    def pending(self) -> Steps[list[PendingCall]]:
         """The open questions, in the model's call order. This only reads."""
-        return self.read().pending
+        return (yield from self._open().read()).pending
 
-    def read(self) -> Turn:
+    @stepwise
+    def read(self) -> Steps[Turn]:
         """The thread as it stands. This runs nothing and takes no lock."""
-        return run(self._open().read())
+        return self._open().read()
 
-    def resume(self, *answers: Answer) -> Turn:
+    @stepwise
+    def resume(self, *answers: Answer) -> Steps[Turn]:
         """Answer some or all of the open questions, and run on.
 
         Args:
@@ -114,18 +118,20 @@ class Conversation:
             InvalidAnswerError: An answer does not fit its question. None was used.
             NotAllowedError: A question is for staff, who decide through `Inbox`.
         """
-        return call(thread := self._open(), thread.resume(answers))
+        return _holding(thread := self._open(), thread.resume(answers))
 
-    def cancel(self, *, force: bool = False) -> Turn:
+    @stepwise
+    def cancel(self, *, force: bool = False) -> Steps[Turn]:
         """Close the open calls, withdraw open reviews and end the run, with no model call.
 
         Args:
             force: Take the thread from a caller that still holds it, as after a hung tool. An
                 approved call that is running becomes unknown, and the old run can do no more.
         """
-        return call(thread := self._open(), thread.cancel(force=force))
+        return _holding(thread := self._open(), thread.cancel(force=force))
 
-    def withdraw(self, review_id: str) -> Turn:
+    @stepwise
+    def withdraw(self, review_id: str) -> Steps[Turn]:
         """Withdraw one review, approved or not, and leave all else that is open.
 
         Args:
@@ -134,13 +140,15 @@ class Conversation:
         Raises:
             StaleAnswerError: Its call has started, or the review has ended in another way.
         """
-        return call(thread := self._open(), thread.withdraw(review_id))
+        return _holding(thread := self._open(), thread.withdraw(review_id))
 
-    def recover(self) -> Turn:
+    @stepwise
+    def recover(self) -> Steps[Turn]:
         """Continue a run that a crash or an error cut short. On any other thread it only reads."""
-        return call(thread := self._open(), thread.recover())
+        return _holding(thread := self._open(), thread.recover())
 
-    def rewind(self, message_id: str | None = None) -> Turn:
+    @stepwise
+    def rewind(self, message_id: str | None = None) -> Steps[Turn]:
         """Drop a message of the user's and all after it, with no model call.
 
         What is open is cancelled, and the reviews of those turns are withdrawn. The audit stays.
@@ -151,69 +159,42 @@ class Conversation:
         Raises:
             NotAllowedError: An approved call has run since then, or may have.
         """
-        return call(thread := self._open(), thread.rewind(message_id))
+        return _holding(thread := self._open(), thread.rewind(message_id))
 
-    def delete(self) -> None:
+    @stepwise
+    def delete(self, *, force: bool = False) -> Steps[None]:
         """Erase the thread's checkpoints and records. Only hashes of its message ids stay.
 
+        Args:
+            force: Erase even what cannot be read, as after its key was retired. Neither staff nor
+                the audit's sink are told of what that held.
+
         Raises:
-            NotAllowedError: The outcome of one of its calls is unknown.
+            NotAllowedError: The outcome of one of its calls is unknown, or it cannot be read.
         """
-        call(thread := self._open(), thread.delete())
+        return _holding(thread := self._open(), thread.delete(force=force))
 
-    def remembered(self) -> list[str]:
+    @stepwise
+    def remembered(self) -> Steps[list[str]]:
         """The tools that `approve(remember=True)` lets run unasked on this thread."""
-        return run(self._open().remembered())
+        return self._open().remembered()
 
-    def forget(self, name: str | None = None) -> None:
+    @stepwise
+    def forget(self, name: str | None = None) -> Steps[None]:
         """Ask again before the tool `name`, or before any, though an approval was remembered."""
-        call(thread := self._open(), thread.forget(name))
+        return _holding(thread := self._open(), thread.forget(name))
 
-    async def asend(
-        self, text_or_messages: Messages, client_tools: ClientTools = None, *, state: State = None
-    ) -> Turn:
-        """`send`, for async code."""
-        return await acall(*self._send(text_or_messages, client_tools, state))
-
-    async def apending(self) -> list[PendingCall]:
-        """`pending`, for async code."""
-        return (await self.aread()).pending
-
-    async def aread(self) -> Turn:
-        """`read`, for async code."""
-        return await arun(self._open().read())
-
-    async def aresume(self, *answers: Answer) -> Turn:
-        """`resume`, for async code."""
-        return await acall(thread := self._open(), thread.resume(answers))
-
-    async def acancel(self, *, force: bool = False) -> Turn:
-        """`cancel`, for async code."""
-        return await acall(thread := self._open(), thread.cancel(force=force))
-
-    async def awithdraw(self, review_id: str) -> Turn:
-        """`withdraw`, for async code."""
-        return await acall(thread := self._open(), thread.withdraw(review_id))
-
-    async def arecover(self) -> Turn:
-        """`recover`, for async code."""
-        return await acall(thread := self._open(), thread.recover())
-
-    async def arewind(self, message_id: str | None = None) -> Turn:
-        """`rewind`, for async code."""
-        return await acall(thread := self._open(), thread.rewind(message_id))
-
-    async def adelete(self) -> None:
-        """`delete`, for async code."""
-        await acall(thread := self._open(), thread.delete())
-
-    async def aremembered(self) -> list[str]:
-        """`remembered`, for async code."""
-        return await arun(self._open().remembered())
-
-    async def aforget(self, name: str | None = None) -> None:
-        """`forget`, for async code."""
-        await acall(thread := self._open(), thread.forget(name))
+    asend = async_twin(send)
+    apending = async_twin(pending)
+    aread = async_twin(read)
+    aresume = async_twin(resume)
+    acancel = async_twin(cancel)
+    awithdraw = async_twin(withdraw)
+    arecover = async_twin(recover)
+    arewind = async_twin(rewind)
+    adelete = async_twin(delete)
+    aremembered = async_twin(remembered)
+    aforget = async_twin(forget)
 
     def stream_send(
         self,
@@ -263,6 +244,10 @@ class Conversation:
         thread = self._open()
         thread.as_progress = (lambda written: written) if progress else None
         return thread
+
+
+def _holding(thread: Thread, steps: Steps[T]) -> Steps[T]:
+    return cast("T", (yield either(call, acall, thread, steps)))
 
 
 def checked_name(name: object, role: str) -> str | None:

@@ -1,5 +1,6 @@
 """What can be done with a thread, written once for `Conversation`, `Inbox` and the route."""
 
+from asyncio import InvalidStateError
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -24,7 +25,7 @@ from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, timestamp
 from agentkit._ledger.store import Caller, Change, ThreadStore
 from agentkit._messages import turn_of
-from agentkit._refusals import is_refused_request
+from agentkit._refusals import is_an_outage, is_refused_request
 from agentkit._steps import Steps, Wait, blocking, either
 from agentkit._text import explain, say, shorten
 from agentkit._upstream import Graph
@@ -141,8 +142,8 @@ class Thread:
     def rewind(self, message_id: str | None) -> Steps[Turn]:
         return (yield from self.drop((yield from self.hold()), message_id)).turn()
 
-    def delete(self) -> Steps[None]:
-        view = yield from self.hold()
+    def delete(self, *, force: bool = False) -> Steps[None]:
+        view = yield from self._hold_to_delete(force)
         for record in self.store.matching(lambda record: record.is_live):
             if record.is_started or (record.unknown and record.unknown.is_open):
                 raise NotAllowedError(self._say("error.delete_unknown", name=record.name))
@@ -150,6 +151,23 @@ class Thread:
             raise NotAllowedError(self._say("error.delete_unsent"))
         yield from self._intend("delete")
         yield from self._erase(view)
+
+    def _hold_to_delete(self, force: bool) -> Steps[ThreadView]:
+        """With `force`, what cannot be read counts as empty."""
+        if force:
+            self.store.skips_unreadable = True
+            yield from self.store.acquire()
+        try:
+            return (yield from (self.view() if force else self.hold()))
+        except (NotImplementedError, InvalidStateError):  # a sync call of an async checkpointer
+            raise
+        except Exception as error:
+            if is_an_outage(error) or (isinstance(error, errors.AgentKitError) and not force):
+                raise
+            if not force:
+                raise NotAllowedError(self._say("error.delete_unreadable", id=self.id)) from error
+        empty = yield either(self.agent.get_state, self.agent.aget_state, upstream.NO_THREAD)
+        return ThreadView(GraphState(self.agent, empty), self.store, {})
 
     def remembered(self) -> Steps[list[str]]:
         return sorted({record.name for record in (yield from self._remembered())})

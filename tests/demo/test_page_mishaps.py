@@ -168,6 +168,7 @@ def test_a_withdrawal_that_staff_overtake_is_too_late(page, server, confirms):
     button(page, "Withdraw…").click()
     if confirms:  # before the page has heard
         page.route("**/reviews?*", lambda route: route.abort())
+        expect(page.locator("#offline")).to_be_visible()
     now.may_go_on.clear()
     replying = threading.Event()
     now.reply = lambda prompt: (replying.set(), now.may_go_on.wait(60), "Refunded.")[-1]

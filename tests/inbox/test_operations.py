@@ -1,5 +1,6 @@
 """One thing that hangs, fails or cannot be read does not stop the rest."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -9,8 +10,9 @@ import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from agentkit import Conversation, Inbox, Ledger
+from agentkit import Conversation, Inbox, Ledger, NotAllowedError
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server import inbox_router
 from tests.agents.teams import paying, replying
@@ -127,6 +129,51 @@ def test_a_review_that_cannot_be_read_is_logged_and_the_rest_are_listed(shop, ca
     shop.inbox.sweep()
     listed = [each.thread_id for each in (*shop.inbox.pending(), *(e.call for e in shop.events))]
     assert (listed, f"{shop.thread_id}a" in caplog.text) == ([shop.thread_id + "b"] * 2, True)
+
+
+class Retiring(JsonPlusSerializer):
+    """As if the key of all that holds `word` had been retired."""
+
+    word = None
+
+    def loads_typed(self, data):
+        if self.word and self.word.encode() in data[1]:
+            raise ValueError("unknown key")
+        return super().loads_typed(data)
+
+
+@pytest.mark.parametrize("word", ["attempt_key", "退 80", "refund"], ids=["row", "chat", "both"])
+def test_a_thread_that_cannot_be_read_is_deleted_only_by_force(shop, word, monkeypatch):
+    monkeypatch.setattr(shop.db.saver, "serde", serde := Retiring())
+    chat, _ = asked_on(shop.deploy(), *"ab")
+    serde.word = word
+    with pytest.raises(NotAllowedError, match=r"cannot be read.*delete\(force=True\)"):
+        chat.delete()
+    serde.word = None
+    assert (len(chat.pending()), len(shop.inbox.pending())) == (1, 2)
+    serde.word = word
+    chat.delete(force=True)
+    serde.word = None
+    assert not chat.read().state.get("messages")
+    assert [each.thread_id for each in shop.inbox.pending()] == [shop.thread_id + "b"]
+
+
+def test_force_does_not_delete_an_unknown_outcome_that_can_be_read(shop):
+    (chat,) = asked_on(shop.deploy(), "a")
+    shop.in_tool = raising(TimeoutError())
+    shop.inbox.decide(shop.inbox.pending()[0].approve(by="li"))
+    with pytest.raises(NotAllowedError, match="unknown"):
+        chat.delete(force=True)
+    assert len(shop.inbox.unknown()) == 1
+
+
+def test_a_ledger_that_is_dropped_gives_up_its_connections():
+    others = "SELECT count(*) - 1 FROM pg_stat_activity WHERE datname = current_database()"
+    with new_postgres_database() as url, psycopg.connect(url, autocommit=True) as admin:
+        for _ in range(3):
+            Ledger(url).delete_thread("t")
+        gc.collect()
+        eventually(lambda: admin.execute(others).fetchone() == (0,))
 
 
 @pytest.mark.parametrize("oddity", ["SERIALIZABLE", "SQL_ASCII"])

@@ -96,3 +96,10 @@ def test_a_withdrawal_runs_an_approved_async_tool_beside_a_sync_checkpointer(sho
     query, headers = {"threadId": "t", "reviewId": withdrawn.id}, {"x-user": "zhang"}
     response = client.post("/agent/reviews/withdraw", params=query, headers=headers, json={})
     assert (response.json()["reviews"], shop.paid) == ([], [1])
+
+
+def test_no_strangers_body_is_read_for_a_withdrawal(shop):
+    client = serve(shop.deploy().agent, ledger=shop.db.ledger)
+    too_large = {"padding": " " * 9_000_000}
+    response = client.post("/agent/reviews/withdraw", params={"threadId": "t"}, json=too_large)
+    assert response.status_code == 401

@@ -152,8 +152,10 @@ async function withdrawNow(id) {
     say(words.busy);
     await sleep(500);
   }
-  await poll(); // first, as news of the thread clears the line
-  say({ 200: words.withdrawn, 410: words.tooLate }[status] ?? words.notWithdrawn);
+  const outcome = { 200: words.withdrawn, 410: words.tooLate }[status] ?? words.notWithdrawn;
+  say(outcome); // at once, as a poll can wait for a slow model
+  await poll();
+  say(outcome); // news of the thread has cleared the line
 }
 
 function remember() {

@@ -105,6 +105,12 @@ def agui_router(
         given = await http.call_with(context, request) if context else None
         return Thread(agent, _stored_id(caller, name), ledger, given, caller)
 
+    async def reviews_of(caller: Caller, name: str, response: Response) -> dict[str, Any]:
+        check_ids("threadId", name)
+        store = ThreadStore(ledger, saver, _stored_id(caller, name), caller=caller)
+        response.headers["Cache-Control"] = "no-store"
+        return await run_in_threadpool(_with_staff, store, exposure)
+
     @router.post(path)
     async def run_agent(request: Request) -> Response:
         caller = await caller_of(request)  # first, so that no stranger's body is held in memory
@@ -120,22 +126,18 @@ def agui_router(
     @router.get(f"{path.rstrip('/')}/reviews")
     async def list_reviews(request: Request, response: Response, threadId: str) -> dict[str, Any]:
         """What the caller's thread has with staff. `version` changes with each outcome."""
-        check_ids("threadId", threadId)
-        caller = await caller_of(request)
-        store = ThreadStore(ledger, saver, _stored_id(caller, threadId), caller=caller)
-        response.headers["Cache-Control"] = "no-store"
-        return await run_in_threadpool(_with_staff, store, exposure)
+        return await reviews_of(await caller_of(request), threadId, response)
 
     @router.post(f"{path.rstrip('/')}/reviews/withdraw")
     async def withdraw(
         request: Request, response: Response, threadId: str, reviewId: str | None = None
     ) -> dict[str, Any]:
         """Withdraw one review. With no `reviewId`, all of them, and the open questions too."""
+        caller = await caller_of(request)
         await http.read_body(request)
-        reviews = (await list_reviews(request, response, threadId))["reviews"]
+        reviews = (await reviews_of(caller, threadId, response))["reviews"]
         # A button that staff have overtaken must not cancel what the thread has gone on to.
         if reviewId is not None or any(review["canWithdraw"] for review in reviews):
-            caller = await caller_of(request)
             thread = await open_thread(request, caller, threadId)
             steps = thread.cancel() if reviewId is None else thread.withdraw(reviewId)
             try:
@@ -144,7 +146,7 @@ def agui_router(
                 raise HTTPException(409, say("route.withdraw_busy", caller.language)) from None
             except errors.StaleAnswerError:
                 raise HTTPException(410, say("route.too_late", caller.language)) from None
-        return await list_reviews(request, response, threadId)
+        return await reviews_of(caller, threadId, response)
 
     return router
 
