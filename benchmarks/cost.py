@@ -43,6 +43,7 @@ from agentkit.middlewares import (
 )
 
 TURNS_IN_A_SHORT_THREAD = 5
+TIMED_TURNS = 100
 TWO_TOOLS = {"client_tools": page_tools(2)}
 BARE, THREE = "Bare create_agent", "Audit + Approval + ClientTool"
 Times = dict[str, list[float]]
@@ -222,22 +223,25 @@ def very_long(folder: Path, rounds: int) -> None:
         )
 
 
-def conversation(folder: Path, rounds: int, ages: tuple[int, ...] = (0, 940)) -> None:
-    """CPU of a summarized Conversation, against bare create_agent with durability="sync" """
-    audits = {
-        "keep=100 and a sink": {"keep": 100, "sink": JsonLinesSink(folder / "audit.jsonl")},
-        **({"the whole trail": {}} if max(ages) < 1_000 else {}),
-    }
+def conversation(folder: Path, rounds: int, ages: tuple[int, ...] = (0, 900)) -> None:
+    """CPU of a summarized Conversation with keep=100 and a sink, against bare create_agent"""
+    _summarized(folder, {"keep": 100, "sink": JsonLinesSink(folder / "audit.jsonl")}, ages)
+
+
+def whole_trail(folder: Path, rounds: int) -> None:
+    """The same with the whole trail"""
+    _summarized(folder, {}, (0, 900))
+
+
+def _summarized(folder: Path, audit: dict[str, Any], ages: tuple[int, ...]) -> None:
+    """One audit at a time, as the garbage of one would be collected in the other's turns."""
     with asyncio.Runner() as loop, ExitStack() as stack:
 
         def start() -> dict[str, Summarized]:
             return {
-                name: stack.enter_context(closing(Summarized(folder, loop, audit)))
-                for name, audit in {BARE: None, **audits}.items()
+                name: stack.enter_context(closing(Summarized(folder, loop, options)))
+                for name, options in {BARE: None, THREE: audit}.items()
             }
-
-        def sixty_turns(threads: dict[str, Summarized], is_async: bool) -> Times:
-            return interleave({n: partial(t.turn, is_async) for n, t in threads.items()}, 60)
 
         for each in start().values():  # to warm up
             each.turn(), each.turn(is_async=True)
@@ -249,17 +253,17 @@ def conversation(folder: Path, rounds: int, ages: tuple[int, ...] = (0, 940)) ->
                     each.turn()
             for is_async in (False, True):
                 timed = start() if is_async and not age else threads
-                times = sixty_turns(timed, is_async)
-                for name in audits:
-                    last, ours, bare = timed[name].turns, mean(times[name]), mean(times[BARE])
-                    label = f"Turns {last - 59:,} to {last:,}, {'a' * is_async}sync, {name}"
-                    note = f"mean {1000 * ours:.1f} ms against {1000 * bare:.1f}"
-                    print(f"  {label:<52}{ours / bare:5.2f}x  {note}", flush=True)
+                work = {name: partial(each.turn, is_async) for name, each in timed.items()}
+                bare, ours = map(mean, interleave(work, TIMED_TURNS).values())
+                last = timed[THREE].turns
+                label = f"Turns {last - TIMED_TURNS + 1:,} to {last:,}, {'a' * is_async}sync"
+                note = f"mean {1000 * ours:.1f} ms against {1000 * bare:.1f}"
+                print(f"  {label:<52}{ours / bare:5.2f}x  {note}", flush=True)
 
 
 def old_conversation(folder: Path, rounds: int) -> None:
-    """The same near turn 10,000"""
-    conversation(folder, rounds, (9_940,))
+    """With keep=100 and a sink near turn 10,000"""
+    conversation(folder, rounds, (9_900,))
 
 
 def _peak_memory() -> str:
@@ -271,8 +275,8 @@ def _peak_memory() -> str:
 
 
 def main() -> None:
-    every = short, checks, tools, pause, imports, long, very_long, conversation, old_conversation
-    parts = {part.__name__: part for part in every}
+    every = short, checks, tools, pause, imports, long, very_long
+    parts = {part.__name__: part for part in (*every, conversation, whole_trail, old_conversation)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument("--rounds", type=int, default=100)
