@@ -23,8 +23,7 @@ from .._options import Placement, Placements, is_count, require
 from .._steps import Steps, blocking
 from .._text import say, to_json
 from .._upstream import OUTPUT_ONLY, PRIVATE, latest
-from .audit import REFUSES_MODEL_CALLS
-from .audit._entries import reported_usage
+from .audit import REFUSES_MODEL_CALLS, reported_usage
 
 # A token for each Chinese character and for three of English: more than tokenizers count.
 _BYTES_PER_TOKEN = 3
