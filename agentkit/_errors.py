@@ -100,9 +100,13 @@ def missing_extra(feature: str, extra: str) -> ImportError:
     )
 
 
-def history_lost(key: str) -> AgentConfigError:
-    return AgentConfigError(
+class HistoryLostError(AgentConfigError):
+    """A `CompactState` thread has been pruned."""
+
+
+def history_lost(key: str) -> HistoryLostError:
+    return HistoryLostError(
         f"This thread's {key!r} cannot be rebuilt: CompactState needs its earlier checkpoints, and "
-        "they are gone. Restore them, or call the checkpointer's delete_thread(). If you prune, "
+        "they are gone. Restore them, or call its Conversation's delete(force=True). If you prune, "
         "or the checkpointer keeps only the latest, do not use CompactState."
     )

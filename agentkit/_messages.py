@@ -226,3 +226,10 @@ def with_update(result: Any, update: dict[str, Any], goto: Any = ()) -> ToolResu
     # LangGraph takes a list of results, though the hook's signature does not say so.
     parts = result if isinstance(result, list) else [result]
     return cast("ToolResult", [*parts, Command(update=update, goto=goto)])
+
+
+def handoff_in(result: object) -> Command[Any] | None:
+    """Of a list that holds one, LangGraph keeps nothing else."""
+    parts = result if isinstance(result, list) else [result]
+    found = [each for each in parts if isinstance(each, Command) and each.graph == Command.PARENT]
+    return found[0] if len(found) == 1 else None

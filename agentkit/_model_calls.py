@@ -25,7 +25,7 @@ from agentkit._calls.call import current_run, note_new_replies
 from agentkit._calls.gate import WrapsToolCalls, inherits_hook, require_both_forms
 from agentkit._calls.handoffs import hand_off_if_due
 from agentkit._errors import LimitExceededError
-from agentkit._messages import ToolResult, with_results
+from agentkit._messages import ToolResult, latest_turn, with_results
 from agentkit._steps import Steps, Wait, arun, blocking, pass_on, relay, run
 from agentkit._upstream import (
     HOOKS,
@@ -88,7 +88,9 @@ class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
         return await arun(self._model_turn(request), handler)
 
     def _model_turn(self, request: ModelRequest[Any]) -> ModelSteps:
-        hand_off_if_due(request.state)
+        turn = latest_turn(request.state.get("messages", ()))
+        if any(marks.HANDOFF in each.response_metadata for each in turn):
+            hand_off_if_due(request.state)
         return note_new_replies((yield from self._around_model(with_page_context(request))))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from uuid import UUID
@@ -10,7 +11,7 @@ from uuid import UUID
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
-from langgraph.types import interrupt
+from langgraph.types import Command, interrupt
 
 from agentkit import _errors as errors
 from agentkit import _marks as marks
@@ -113,6 +114,10 @@ class Execution:
     def end(self, result: Any, error: BaseException | None) -> Steps[Any]:
         """Returns the result as it was stored."""
         call = self._call
+        match result:
+            case Command(update={"messages": list(messages), **rest}) if call.decisions:
+                markable = [message_in(each, ...) or each for each in messages]  # unlike a dict
+                result = replace(result, update={**rest, "messages": markable})
         if not self.is_valid and (error or getattr(result, "status", None) == "error"):
             call.has_run, call.executed_args = False, None  # LangChain refused the arguments
         if isinstance(result, ToolMessage) and self._name == call.proposed["name"]:

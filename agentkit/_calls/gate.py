@@ -32,7 +32,7 @@ from agentkit._errors import (
 )
 from agentkit._ledger.record import DECISION_KEY, CallRecord
 from agentkit._ledger.store import ThreadStore
-from agentkit._messages import ToolResult, message_in, result_for
+from agentkit._messages import ToolResult, handoff_in, message_in, result_for
 from agentkit._steps import Steps, Wait, arun, blocking, pass_on, relay, run, users_loop
 from agentkit._upstream import TaskResult
 
@@ -204,7 +204,8 @@ class Gate(ToolWatcher):
             self.silent_tools |= {t.name for t in tools if not upstream.fires_callbacks(t)}
         result = yield from layer._around_tool(request)
         # Only a layer that is around the model too can take a handoff up again.
-        return held_back(result, self.call) if layer._is_around_the_model else result
+        handoff = layer._is_around_the_model and handoff_in(result)
+        return held_back(handoff, self.call) if handoff else result
 
     def through(self, request: ToolCallRequest) -> Steps[ToolResult]:
         call, name = self.call, request.tool_call["name"]
@@ -225,7 +226,7 @@ class Gate(ToolWatcher):
             if is_moot and not isinstance(error, Abort) and (ending := call.ending()):
                 return ending
             raise
-        return call.true_to_its_attempt(result)
+        return call.true_to_its_attempt(handoff_in(result) or result)
 
     def _result_in(self, early: TaskResult) -> ToolResult:
         if early.task.task_id != self.call.task.task_id:

@@ -15,10 +15,9 @@ from agentkit._calls.call import Call
 from agentkit._messages import latest_turn, message_in, result_for
 
 
-def held_back(command: Any, call: Call) -> Any:
-    """For a handoff, an ordinary result that carries its command. A lone one goes at once."""
-    is_a_handoff = isinstance(command, Command) and command.graph == Command.PARENT
-    if not (is_a_handoff and call.origin.reply and call.origin.reply.tool_calls[1:]):
+def held_back(command: Command[Any], call: Call) -> Any:
+    """An ordinary result that carries the command. A lone handoff goes at once."""
+    if not (reply := call.origin.reply) or len(reply.tool_calls) == 1:
         return command
     message = message_in(command, call.proposed["id"])
     message = (message or result_for(call.proposed, "Handed off.", "success")).model_copy(deep=True)
@@ -33,14 +32,15 @@ def held_back(command: Any, call: Call) -> Any:
 
 def hand_off_if_due(state: Mapping[str, Any]) -> None:
     """Before a model turn. The workflow gets the reply with all its results, and the trail."""
-    goto, update, turn = list[Any](), dict[str, Any](), latest_turn(state.get("messages", ()))
-    for held in filter(None, (each.response_metadata.get(marks.HANDOFF) for each in turn)):
-        checkpoint_id, encoding, data = held
-        if checkpoint_id == upstream.top_checkpoint_id():  # or it was cancelled with its turn
-            targets, more = _serde().loads_typed((encoding, b64decode(data)))
-            goto, update = goto + targets, update | more
-    if not (goto or update):
+    turn = latest_turn(state["messages"])
+    held = filter(None, (each.response_metadata.get(marks.HANDOFF) for each in turn))
+    # One that was cancelled with its turn has another checkpoint.
+    if not (due := [stored for at, *stored in held if at == upstream.top_checkpoint_id()]):
         return
+    goto, update = list[Any](), dict[str, Any]()
+    for encoding, data in due:
+        targets, more = _serde().loads_typed((encoding, b64decode(data)))
+        goto, update = goto + targets, update | more
     # A sub-agent's own messages would come between its caller's call and the result.
     if not upstream.is_inside_a_tool(upstream.running_namespaces()[-2:-1]):
         turn = list(map(_unmarked, turn))

@@ -110,6 +110,8 @@ class Reviews:
         self.saver: Any = agent.checkpointer
         self.thread = partial(Thread, agent, ledger=ledger)
         self.masked = masked_by(layers_of(agent))
+        self._spoilt: set[str] = set()
+        """The threads that have been logged, which each sweep and each list would log again."""
 
     def store(self, thread_id: str) -> ThreadStore:
         return ThreadStore(self._ledger, self.saver, thread_id, self._agent)
@@ -194,7 +196,9 @@ class Reviews:
             try:
                 yield row, load_record(row, self.saver)
             except Exception:
-                logger.exception("A review on thread %r cannot be read.", row.thread_id)
+                if row.thread_id not in self._spoilt:
+                    self._spoilt.add(row.thread_id)
+                    logger.exception("A review on thread %r cannot be read.", row.thread_id)
 
 
 # Who may decide a review, and what one person's approval does to it.

@@ -12,6 +12,7 @@ from agentkit._inbox.notifications import send_notifications
 from agentkit._inbox.reviews import Listed, Reviews
 from agentkit._ledger import sql
 from agentkit._ledger.record import Question, now, timestamp
+from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, Wait, apart, arun, blocking, either, in_the_background, run
 from agentkit._upstream import NO_THREAD
 from agentkit.hitl._running import acall, call, start_task
@@ -22,6 +23,9 @@ from agentkit.hitl._view import ThreadView
 SECONDS_FOR_EACH_THREAD = 30.0
 _AT_ONCE = 8
 _STILL_RUNNING = "Thread %r is still running after %g s. The rest go on."
+_KEEPS_FAILING = (
+    "Thread %r keeps failing. After this try it waits for a message, a decision or recover()."
+)
 # After the first try, which is at once.
 _SECONDS_BEFORE_EACH_RETRY = (10, 60, 300, 1_800, 7_200)
 
@@ -75,28 +79,35 @@ class Sweeper:
             ) from error
 
     def _try(self, thread: Thread) -> Steps[None]:
-        store, waits = thread.store, _SECONDS_BEFORE_EACH_RETRY
-        if not (yield blocking(store.try_lock)):
-            return  # its worker lives
+        store = thread.store
+        try:
+            if not (yield blocking(store.try_lock)):
+                return  # its worker lives
+        except Exception:
+            if store.is_held:  # a record cannot be read
+                _count_a_try(store)
+            raise
         row, times = store.row, [record.due_at for record in store.records.values()]
         if not any(at and at <= timestamp() for at in (row.due_at, *(() if row.tries else times))):
             return  # another sweep has just been here
         yield blocking(thread.refuse_beside_a_plain_run)
         # The next try is put off before this one, which may kill its worker.
-        is_last = row.tries >= len(waits)
-        row.due_at = None if is_last else timestamp(now() + timedelta(seconds=waits[row.tries]))
-        row.tries, thread.has_more_to_do = row.tries + 1, True
+        is_last, thread.has_more_to_do = _count_a_try(store), True
         yield blocking(store.save_row)
-        if is_last:
-            logger.error(
-                "Thread %r keeps failing. After this try it waits for a message, a decision or "
-                "recover().",
-                thread.id,
-            )
         view = yield from thread.take_over()
         if is_last and store.matching(lambda record: record.is_started) and not view.with_staff:
             view = yield from thread.close(view)  # so that the call is listed as unknown
         yield from self.go_on(thread, view)
+
+
+def _count_a_try(store: ThreadStore) -> bool:
+    """Put off the thread's next one. Returns whether this is its last."""
+    row, waits = store.row, _SECONDS_BEFORE_EACH_RETRY
+    if is_last := row.tries >= len(waits):
+        logger.error(_KEEPS_FAILING, store.thread_id)
+    row.due_at = None if is_last else timestamp(now() + timedelta(seconds=waits[row.tries]))
+    row.tries += 1
+    return is_last
 
 
 def _side_by_side(jobs: Mapping[str, Steps[None]], seconds: float) -> Wait:

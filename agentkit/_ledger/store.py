@@ -5,7 +5,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -17,6 +17,7 @@ from langgraph.types import Interrupt
 from agentkit._errors import AgentKitError, NotAllowedError, StaleAnswerError, ThreadBusyError
 from agentkit._ledger import sql
 from agentkit._ledger.record import CallRecord, Question, digest, person, timestamp
+from agentkit._refusals import is_an_outage
 from agentkit._steps import Steps, blocking, either
 from agentkit._text import say
 from agentkit._upstream import identity_of
@@ -139,8 +140,8 @@ class ThreadStore:
         is_taken = True  # until the database says otherwise
         try:
             is_taken = bool(self._write(sql.LOCK, given))
-            row = self.read()
-            if row and row.token == token and not row.is_free:
+            rows = self._rows()
+            if rows and (row := rows[0]).token == token and not row.is_free:
                 self._worker, self._token = worker, token
             elif last and is_taken and self.is_free:
                 raise AgentKitError(
@@ -165,7 +166,8 @@ class ThreadStore:
         if row.previous_worker:
             time.sleep(1.5 * TRUSTED_SECONDS)
             self.row.due_at = row.due_at if row.tries else timestamp()
-            self.read()
+            rows = self._rows()
+        self._load(rows)  # last, so that the lock is known to be held if a record cannot be read
         return True
 
     def release(self) -> None:
@@ -179,6 +181,10 @@ class ThreadStore:
                 worker.is_retired = True
             finally:
                 self.database.leave(worker)
+
+    @property
+    def is_held(self) -> bool:
+        return self._worker is not None
 
     @property
     def is_surely_locked(self) -> bool:
@@ -211,14 +217,19 @@ class ThreadStore:
 
     def read(self, statement: str = sql.READ_LIVE, keys: Collection[str] = ()) -> Any:
         """Add some of the thread's records to `records`. Returns its row, if it has one."""
+        self._load(rows := self._rows(statement, keys))
+        return rows[0] if rows else None
+
+    def _rows(self, statement: str = sql.READ_LIVE, keys: Collection[str] = ()) -> Sequence[Any]:
+        """Refuses a caller whose thread it is not."""
         rows = self.database.read(statement, thread_id=self.thread_id, keys=list(keys))
         if not rows:
-            return None
+            return rows
         if (row := rows[0]).old_format:
             from agentkit._ledger.migration import upgrade_thread
 
             upgrade_thread(self, row.old_format)
-            return self.read(statement, keys)
+            return self._rows(statement, keys)
         if row.owner and self.user not in (None, row.owner):
             raise NotAllowedError(say("error.other_user", self.language, id=self.thread_id))
         # Only its own user can bring a thread that has no tenant into one.
@@ -230,12 +241,18 @@ class ThreadStore:
         self.has_context |= bool(row.has_context)
         if not self._worker:
             self.row.intent, self.row.intent_target = row.intent, row.intent_target
-        for each in (each for each in rows if each.version and self.saver):
-            with suppress(Exception) if self.skips_unreadable else nullcontext():
-                record = load_record(each, self.saver)
+        return rows
+
+    def _load(self, rows: Sequence[Any]) -> None:
+        for row in (each for each in rows if each.version and self.saver):
+            try:
+                record = load_record(row, self.saver)
+            except Exception as error:
+                if not self.skips_unreadable or is_an_outage(error):
+                    raise
+            else:
                 if record.version >= self.records.get(record.key, record).version:
                     self.records[record.key] = record
-        return row
 
     def matching(self, is_wanted: Callable[[CallRecord], object]) -> list[CallRecord]:
         return [record for record in list(self.records.values()) if is_wanted(record)]

@@ -166,8 +166,8 @@ class Conversation:
         """Erase the thread's checkpoints and records. Only hashes of its message ids stay.
 
         Args:
-            force: Erase even what cannot be read, as after its key was retired. Neither staff nor
-                the audit's sink are told of what that held.
+            force: Erase even what cannot be read, as after its key was retired. Nobody is told of a
+                review or an unknown outcome that was in that part.
 
         Raises:
             NotAllowedError: The outcome of one of its calls is unknown, or it cannot be read.

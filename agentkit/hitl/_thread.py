@@ -147,8 +147,7 @@ class Thread:
         for record in self.store.matching(lambda record: record.is_live):
             if record.is_started or (record.unknown and record.unknown.is_open):
                 raise NotAllowedError(self._say("error.delete_unknown", name=record.name))
-        if not (yield from send_unsent(endings.layers_of(self.agent), view.top.values)):
-            raise NotAllowedError(self._say("error.delete_unsent"))
+        yield from self._require_all_sent(view.top.values)
         yield from self._intend("delete")
         yield from self._erase(view)
 
@@ -157,17 +156,20 @@ class Thread:
         if force:
             self.store.skips_unreadable = True
             yield from self.store.acquire()
+            yield blocking(self.refuse_beside_a_plain_run)
         try:
             return (yield from (self.view() if force else self.hold()))
-        except (NotImplementedError, InvalidStateError):  # a sync call of an async checkpointer
-            raise
         except Exception as error:
-            if is_an_outage(error) or (isinstance(error, errors.AgentKitError) and not force):
+            if not _is_unreadable(error):
                 raise
             if not force:
                 raise NotAllowedError(self._say("error.delete_unreadable", id=self.id)) from error
         empty = yield either(self.agent.get_state, self.agent.aget_state, upstream.NO_THREAD)
         return ThreadView(GraphState(self.agent, empty), self.store, {})
+
+    def _require_all_sent(self, state: Mapping[str, Any]) -> Steps[None]:
+        if not (yield from send_unsent(endings.layers_of(self.agent), state)):
+            raise NotAllowedError(self._say("error.delete_unsent"))
 
     def remembered(self) -> Steps[list[str]]:
         return sorted({record.name for record in (yield from self._remembered())})
@@ -510,7 +512,7 @@ class Thread:
     def _erase(self, view: ThreadView) -> Steps[None]:
         for record in self.store.matching(lambda record: record.is_live and record.for_staff):
             record = yield blocking(self.store.change, record, CallRecord.cancel)
-            yield from endings.told_without_a_run(record, view)  # for the audit's sink
+            yield from self._require_all_sent((yield from endings.told_without_a_run(record, view)))
         yield blocking(self.store.read, sql.READ_TO_NOTIFY)
         said = [m.id for m in view.top.messages if m.id and isinstance(m, HumanMessage)]
         yield blocking(self.store.receive, said)
@@ -538,6 +540,13 @@ class Thread:
         self._saver.spare.clear()
         config = self._config(closing, checkpoint_ns=state.namespace)
         return either(self.agent.update_state, self.agent.aupdate_state, config, values, as_node)
+
+
+def _is_unreadable(error: Exception) -> bool:
+    """Whether reading a thread failed for what it holds, and not for how or when it was read."""
+    # The last two are a call of the wrong kind of checkpointer, sync or async.
+    is_known = isinstance(error, errors.AgentKitError | NotImplementedError | InvalidStateError)
+    return isinstance(error, errors.HistoryLostError) or not (is_known or is_an_outage(error))
 
 
 def _require_it_to_merge(channel: Any, key: str, state: Mapping[str, Any], value: Any) -> None:

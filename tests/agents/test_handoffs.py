@@ -28,9 +28,14 @@ def workflow(saver, pay, factory, carries="history", direct=False, handoffs=None
         """Hand over to support."""
         handoffs is None or handoffs.append(1)
         done = ToolMessage("已转接", tool_call_id=runtime.tool_call_id, name="transfer")
-        before = {"history": runtime.state["messages"], "result": [], "nothing": None}[carries]
+        before = {"history": runtime.state["messages"], "result": [], "nothing": None}.get(
+            carries, []
+        )
         update = {"active": "support", **({} if before is None else {"messages": [*before, done]})}
-        return Command(goto="support", graph=Command.PARENT, update=update)
+        command = Command(goto="support", graph=Command.PARENT, update=update)
+        return {"in a list": [command], "empty": Command(graph=Command.PARENT)}.get(
+            carries, command
+        )
 
     calls = [
         tool_call("transfer"),
@@ -54,6 +59,7 @@ def workflow(saver, pay, factory, carries="history", direct=False, handoffs=None
         ("ours", "history", False, True),
         ("langchain", "result", False, True),
         ("ours", "nothing", True, False),
+        ("ours", "in a list", False, True),
         ("langchain", "history", True, False),
     ],
 )
@@ -94,6 +100,13 @@ def test_a_handoff_that_is_cancelled_with_its_turn_does_not_happen_later(talk):
     state = chat.send("算了").state
     assert (paid, "active" in state, state["messages"][-1].name) == ([], False, "sales")
     assert [e["status"] for e in entries(state)] == ["ok", "cancelled", "ok"]
+
+
+def test_a_handoff_to_nowhere_still_ends_its_agent(talk):
+    pay, paid = payments()
+    chat = talk(workflow(InMemorySaver(), pay, "ours", "empty"))
+    state = chat.resume(chat.send("付款").pending[0].approve()).state
+    assert (paid, state["messages"][-1].name) == ([5], "get_weather")
 
 
 def test_a_send_that_carries_the_history_carries_the_results_beside_it(talk):

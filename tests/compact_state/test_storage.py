@@ -188,7 +188,9 @@ def test_a_pruned_thread_is_an_error_until_it_is_deleted(database, turns, kept):
     chat = agentkit.Conversation(agent, "t")
     with pytest.raises(AgentConfigError, match="'messages' cannot be rebuilt"):
         chat.send("还在吗")
-    agent.checkpointer.delete_thread("t")
+    with pytest.raises(agentkit.NotAllowedError, match="cannot be read"):
+        chat.delete()
+    chat.delete(force=True)
     assert len(chat.send("你好").state["messages"]) == 2
 
 

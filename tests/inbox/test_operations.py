@@ -13,7 +13,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from agentkit import Conversation, Inbox, Ledger, NotAllowedError
-from agentkit.middlewares import ApprovalMiddleware
+from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
 from agentkit.server import inbox_router
 from tests.agents.teams import paying, replying
 from tests.inbox.shop import DAY, raising
@@ -134,11 +134,11 @@ def test_a_review_that_cannot_be_read_is_logged_and_the_rest_are_listed(shop, ca
 class Retiring(JsonPlusSerializer):
     """As if the key of all that holds `word` had been retired."""
 
-    word = None
+    word, error = None, ValueError
 
     def loads_typed(self, data):
         if self.word and self.word.encode() in data[1]:
-            raise ValueError("unknown key")
+            raise self.error("unknown key")
         return super().loads_typed(data)
 
 
@@ -156,6 +156,47 @@ def test_a_thread_that_cannot_be_read_is_deleted_only_by_force(shop, word, monke
     serde.word = None
     assert not chat.read().state.get("messages")
     assert [each.thread_id for each in shop.inbox.pending()] == [shop.thread_id + "b"]
+
+
+def test_force_erases_nothing_while_the_keys_cannot_be_reached(shop, monkeypatch):
+    monkeypatch.setattr(shop.db.saver, "serde", serde := Retiring())
+    (chat,) = asked_on(shop.deploy(detach=True), "a")
+    serde.word, serde.error = "attempt_key", ConnectionError
+    with pytest.raises(ConnectionError):
+        chat.delete(force=True)
+    serde.word = None
+    assert len(shop.inbox.pending()) == 1
+
+
+def test_sweeps_back_off_from_an_unreadable_thread_and_leave_it_free(
+    shop, clock, caplog, monkeypatch
+):
+    monkeypatch.setattr(shop.db.saver, "serde", serde := Retiring())
+    (chat,) = asked_on(shop.deploy(expires_after=DAY), "a")
+    serde.word = "attempt_key"
+    clock.advance(2 * DAY)
+    with shop.busy():  # so that this worker lives on
+        for _ in range(3):
+            shop.inbox.sweep()
+        assert [r.message.split()[1] for r in caplog.records] == ["review", "sweep"]
+        clock.advance(timedelta(seconds=11))
+        shop.inbox.sweep()
+        assert len(caplog.records) == 3
+        chat.delete(force=True)
+
+
+def test_a_thread_is_not_deleted_until_the_sink_has_its_withdrawal():
+    fail, sunk = raising(OSError(), times=0), []
+    audit = AuditMiddleware(sink=lambda entry: (fail(), sunk.append(entry["status"])))
+    approval = ApprovalMiddleware({"pay": {"reviewers": ["staff"]}})
+    agent = build(replying(paying), audit, approval, tools=[payments()[0]])
+    chat = Conversation(agent, "t", user="zhang")
+    chat.send("付 5")
+    fail = raising(OSError(), times=2)
+    with pytest.raises(NotAllowedError, match="sink"):
+        chat.delete()
+    chat.delete()
+    assert (set(sunk), chat.read().state.get("messages", [])) == ({"ok", "cancelled"}, [])
 
 
 def test_force_does_not_delete_an_unknown_outcome_that_can_be_read(shop):

@@ -2,6 +2,7 @@ from datetime import timedelta
 
 import langchain.agents
 import pytest
+from langchain.tools import ToolRuntime
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
@@ -155,3 +156,15 @@ def test_what_runs_is_what_the_reviewer_saw_though_an_outer_wrapper_changes(talk
     rate.append(700)
     chat.resume(call.approve())
     assert (call.args, paid) == ({"amount": 35, "note": ""}, [35])
+
+
+def test_the_model_is_told_of_an_edit_though_the_tools_message_is_a_dict(talk):
+    @tool
+    def pay(amount: int, runtime: ToolRuntime) -> Command:
+        """Pay."""
+        said = {"role": "tool", "content": "已付", "tool_call_id": runtime.tool_call_id}
+        return Command(update={"messages": [said]})
+
+    chat = talk(build([tool_call("pay", amount=5), "好了"], ApprovalMiddleware("pay"), tools=[pay]))
+    (result,) = results(chat.resume(chat.send("付款").pending[0].edit({"amount": 7})).state)
+    assert 'with arguments {"amount": 7}' in result.text
