@@ -43,7 +43,7 @@ from agentkit.middlewares import (
 )
 
 TURNS_IN_A_SHORT_THREAD = 5
-TIMED_TURNS = 100
+TIMED_TURNS = 200
 TWO_TOOLS = {"client_tools": page_tools(2)}
 BARE, THREE = "Bare create_agent", "Audit + Approval + ClientTool"
 Times = dict[str, list[float]]
@@ -223,14 +223,14 @@ def very_long(folder: Path, rounds: int) -> None:
         )
 
 
-def conversation(folder: Path, rounds: int, ages: tuple[int, ...] = (0, 900)) -> None:
+def conversation(folder: Path, rounds: int, ages: tuple[int, ...] = (0, 800)) -> None:
     """CPU of a summarized Conversation with keep=100 and a sink, against bare create_agent"""
     _summarized(folder, {"keep": 100, "sink": JsonLinesSink(folder / "audit.jsonl")}, ages)
 
 
 def whole_trail(folder: Path, rounds: int) -> None:
     """The same with the whole trail"""
-    _summarized(folder, {}, (0, 900))
+    _summarized(folder, {}, (0, 800))
 
 
 def _summarized(folder: Path, audit: dict[str, Any], ages: tuple[int, ...]) -> None:
@@ -263,7 +263,7 @@ def _summarized(folder: Path, audit: dict[str, Any], ages: tuple[int, ...]) -> N
 
 def old_conversation(folder: Path, rounds: int) -> None:
     """With keep=100 and a sink near turn 10,000"""
-    conversation(folder, rounds, (9_900,))
+    conversation(folder, rounds, (9_800,))
 
 
 def _peak_memory() -> str:
