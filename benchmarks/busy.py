@@ -1,13 +1,13 @@
 """CPU for each turn of 50 conversations at once on PostgreSQL, beside bare LangChain.
 
-python benchmarks/busy.py postgresql://postgres@127.0.0.1/postgres [--rounds 15]
+python benchmarks/busy.py postgresql://postgres@127.0.0.1/postgres [--rounds 30]
 """
 
 import argparse
 import asyncio
 import json
 import time
-from statistics import median
+from statistics import mean
 from uuid import uuid4
 
 import langchain.agents
@@ -98,14 +98,14 @@ async def measure(url, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("server", help="a PostgreSQL URL, whose user may create a database")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     with new_database(options.server) as url:
         times = asyncio.run(measure(url, options.rounds))
     for title, names in PAIRS.items():
-        ours, bare = map(times.get, names)
-        ratio = median(one / other for one, other in zip(ours, bare, strict=True))
-        print(f"{title:<20}{ratio:5.2f}x  {median(ours):.1f} ms against {median(bare):.1f}")
+        # Means, as a median would leave out the garbage collections that only some rounds meet.
+        ours, bare = (mean(times[name]) for name in names)
+        print(f"{title:<20}{ours / bare:5.2f}x  {ours:.1f} ms against {bare:.1f}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 from uuid import UUID
 
@@ -21,7 +20,18 @@ from agentkit._calls.execution import ToolWatcher
 from agentkit._calls.gate import enclosing_gate, guarded_tool_nodes
 from agentkit._errors import history_lost
 from agentkit._ledger.store import ThreadStore
-from agentkit._steps import Steps, T, arun, on_a_thread, relay, run
+from agentkit._steps import (
+    Steps,
+    T,
+    Wait,
+    arun,
+    async_twin,
+    either,
+    on_a_thread,
+    relay,
+    run,
+    stepwise,
+)
 from agentkit._upstream import Graph, StoredTask, TaskResult
 from agentkit.hitl._types import Turn
 from agentkit.hitl._view import ThreadView
@@ -59,25 +69,22 @@ class LockedSaver(BaseCheckpointSaver[Any]):
         wrapped = self.wrapped.with_allowlist(extra_allowlist)
         return upstream.overlaid(self, wrapped=wrapped, serde=wrapped.serde)
 
-    def get_tuple(self, config: Any) -> CheckpointTuple | None:
-        return self._spare(config) or self._note(config, self.wrapped.get_tuple(config))  # type: ignore[no-any-return]
+    @stepwise
+    def get_tuple(self, config: Any) -> Steps[Any]:
+        return self._read(either(self.wrapped.get_tuple, self.wrapped.aget_tuple, config), config)
 
-    async def aget_tuple(self, config: Any) -> CheckpointTuple | None:
-        return self._spare(config) or self._note(config, await self.wrapped.aget_tuple(config))  # type: ignore[no-any-return]
+    @stepwise
+    def get_delta_channel_history(self, *, config: Any, channels: Any) -> Steps[Any]:
+        ways = self.wrapped.get_delta_channel_history, self.wrapped.aget_delta_channel_history
+        return self._read(either(*ways, config=config, channels=channels), config, channels)
 
-    def get_delta_channel_history(self, *, config: Any, channels: Any) -> Any:
-        read = partial(self.wrapped.get_delta_channel_history, config=config, channels=channels)
-        return self._spare(config, channels) or self._note(config, read(), channels)
-
-    async def aget_delta_channel_history(self, *, config: Any, channels: Any) -> Any:
-        read = partial(self.wrapped.aget_delta_channel_history, config=config, channels=channels)
-        return self._spare(config, channels) or self._note(config, await read(), channels)
+    aget_tuple = async_twin(get_tuple)  # type: ignore[arg-type]
+    aget_delta_channel_history = async_twin(get_delta_channel_history)  # type: ignore[arg-type]
 
     def put(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
         self._store.confirm_lock()
-        stored = self.wrapped.put(
-            config, checkpoint, metadata := self._stamped(metadata), new_versions
-        )
+        metadata = self._stamped(metadata)
+        stored = self.wrapped.put(config, checkpoint, metadata, new_versions)
         return self._wrote(stored, metadata, checkpoint)
 
     async def aput(self, config: Any, checkpoint: Any, metadata: Any, new_versions: Any) -> Any:
@@ -103,10 +110,10 @@ class LockedSaver(BaseCheckpointSaver[Any]):
     def _stamped(self, metadata: Any) -> Any:
         return {**metadata, LOCKS_KEY: self._store.row.locks}
 
-    def _spare(self, config: Any, channels: Any = None) -> Any:
-        return self.spare.pop(_key(config, channels), None)
-
-    def _note(self, config: Any, found: Any, channels: Any = None) -> Any:
+    def _read(self, read: Wait, config: Any, channels: Any = None) -> Steps[Any]:
+        if _key(config, channels) in self.spare:  # even `None`, for a new thread
+            return self.spare.pop(_key(config, channels))
+        found = yield read
         if isinstance(found, CheckpointTuple):
             # A plain run's answer would be used again.
             found = upstream.without_unnamed_answer(found)

@@ -40,6 +40,7 @@ def test_a_turn_reads_its_thread_once(talk, schema, histories):
     agent = agent_with(AuditMiddleware(), schema=schema)
     chat, counts = talk(agent), agent.checkpointer.counts
     chat.send("一")
+    assert counts["checkpoints"] == 1  # though it finds nothing
     counts.clear()
     assert len(chat.send("二").state["messages"]) == 4
     assert (counts["checkpoints"], counts["histories"]) == (1, histories)

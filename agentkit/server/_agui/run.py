@@ -211,8 +211,7 @@ class Run(StreamingResponse):
         self._emit(*(self._live.of(item) if isinstance(item, BaseMessage) else item))
 
     def _emit(self, *events: ui.BaseEvent) -> None:
-        for event in events:
-            text = b"data: %b\n\n" % http.dump_json(event)
+        if text := b"".join(b"data: %b\n\n" % http.dump_json(event) for event in events):
             self._loop.call_soon_threadsafe(self._outbox.put_nowait, text)
 
 
@@ -229,6 +228,7 @@ class _ToolWatch(BaseCallbackHandler):
 
     raise_error = True
     run_inline = True
+    ignore_chain = ignore_llm = ignore_chat_model = ignore_retriever = True
 
     def __init__(self, agent: Graph, exposure: Exposure) -> None:
         # Of a sub-agent's tools, or ones that arrive at run time, nothing is known.
