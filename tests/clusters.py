@@ -1,11 +1,12 @@
 """A PostgreSQL and a PgBouncer of a test's own, on loopback, to restart or to starve."""
 
 import os
+import random
 import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,8 +26,11 @@ def _program(name):
 
 
 def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    """Below those that the system hands out, which another test could get before it is used."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 @contextmanager
@@ -45,7 +49,8 @@ def own_postgres():
 
         def run(*command):
             options = {"user": _USER, "cwd": folder, "stdout": subprocess.DEVNULL}
-            subprocess.run([*command, "-D", folder / "data"], check=True, timeout=120, **options)
+            done = subprocess.run([*command, "-D", folder / "data"], timeout=120, **options)
+            assert done.returncode == 0, [log.read_text() for log in folder.glob("log")]
 
         run(initdb, "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
         listening = "-l", folder / "log", "-o", f"-h 127.0.0.1 -p {port} -k {folder}"
