@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -158,7 +158,7 @@ class Execution:
         call = self._call
 
         def end(record: CallRecord) -> None:
-            record.attempt = attempt
+            record.attempt = deepcopy(attempt)  # wrappers go on to rewrite its result
             if is_unknown:
                 record.give_up()
 

@@ -295,3 +295,12 @@ def test_a_decision_and_a_pause_take_few_statements_and_files(shop, monkeypatch,
     with measured(monkeypatch) as (statements, files):
         shop.chat.resume(shop.chat.send("退 80").pending[0].approve())
     assert len(files) <= 25
+
+
+def test_the_record_keeps_an_edited_calls_result_as_its_tool_gave_it(shop, detach):
+    review = shop.deploy(detach=detach).ask(80)
+    shop.inbox.decide(review.edit({"yuan": 50}, by="li"))
+    record, _ = Inbox(shop.agent, ledger=shop.db.ledger, roles=list)._reviews.find(
+        "review", review.review_id
+    )
+    assert (record.attempt["result"].text, "Executed instead" in shop.said) == ("已退50", True)
