@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from langchain_core.exceptions import ContextOverflowError, ModelError, ModelInvalidRequestError
+from langchain_core.messages import BaseMessage
 
 from agentkit._errors import AgentConfigError
 from agentkit._upstream import came_from_a_tool
@@ -37,6 +38,10 @@ def is_signed_thought(block: object) -> bool:
         return False
     holders = (each for each in (block, block.get("extras"), block.get(kind)) if type(each) is dict)
     return kind == "redacted_thinking" or any(each.get("signature") for each in holders)
+
+
+def has_signed_thought(message: BaseMessage) -> bool:
+    return isinstance(message.content, list) and any(map(is_signed_thought, message.content))
 
 
 def is_about_signatures(error: BaseException) -> bool:

@@ -34,6 +34,7 @@ from .._errors import AgentConfigError, LimitExceededError, logger
 from .._ledger.store import ThreadStore
 from .._messages import (
     ToolResult,
+    handoff_in,
     latest_calls,
     message_in,
     signed_status,
@@ -427,7 +428,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         inside = append_entries(inside, (yield from self._resend(inside)))
         yield from self._record(update, request.state)
         update["audit"][:0] = inside
-        if isinstance(result, Command) and result.graph == Command.PARENT:
+        if handoff_in(result):
             # A hand-off leaves this agent's state behind, so the trail goes with it.
             update = {"audit": [*request.state.get("audit", ()), *update["audit"]]}
         return with_update(result, update)

@@ -16,7 +16,12 @@ from .._calls.call import current_language
 from .._messages import calls_of, media_in, readable, signed_status, with_call_ids, with_results
 from .._model_calls import ModelSteps, WrapsModelCalls, watching, with_state
 from .._options import Placement, Placements, is_count, require
-from .._refusals import is_about_signatures, is_refused_request, is_signed_thought
+from .._refusals import (
+    has_signed_thought,
+    is_about_signatures,
+    is_refused_request,
+    is_signed_thought,
+)
 from .._steps import Steps
 from .._text import json_or, say, shorten
 from .._upstream import PRIVATE, latest, source_of
@@ -236,8 +241,7 @@ def _suspects(history: Sequence[AnyMessage]) -> Iterator[set[str]]:
 
 def _with_signed_thoughts(history: Sequence[AnyMessage]) -> set[str]:
     """A signature can cover the whole prompt before it, so one that fails spoils all after it."""
-    replies = (m for m in history if isinstance(m, AIMessage) and isinstance(m.content, list))
-    return {m.id for m in replies if m.id and any(map(is_signed_thought, m.content))}
+    return {m.id for m in history if m.id and isinstance(m, AIMessage) and has_signed_thought(m)}
 
 
 def _with_notices(history: Sequence[AnyMessage], set_aside: Collection[str]) -> list[AnyMessage]:

@@ -354,13 +354,11 @@ class InnerCalls(upstream.TaskStopper):
             )
 
     def on_tool_start(self, serialized: Any, *_: Any, run_id: UUID, **event: Any) -> None:
-        name, call_id, args = (
-            serialized["name"],
-            event.get("tool_call_id"),
-            event.get("inputs") or {},
-        )
+        name, call_id = serialized["name"], event.get("tool_call_id")
+        args = event.get("inputs") or {}
         gate = gate_of_task() if upstream.running_task() else None
-        if gate and gate.call.is_started_by(name, call_id):
+        is_its_own = gate and gate.call.is_started_by(name, call_id)
+        if gate and is_its_own:
             is_bound = gate.inherited or gate.call.has_history or upstream.is_resuming()
             if gate.is_entered or not is_bound:
                 return
@@ -373,13 +371,14 @@ class InnerCalls(upstream.TaskStopper):
         # A callback is not given the tool. The agent's own of that name will do, if it is alike.
         theirs = next(iter(gate.inherited.values()), None) or self._request
         alike = {(t.name, t.description): t for t in theirs.runtime.tools}
-        tool, gate.call.is_fixed = alike.get((name, serialized["description"])), True
+        tool = alike.get((name, serialized["description"]))
+        gate.call.is_fixed = True
         sent = gate.call.proposed | {"args": args}
         request = ToolCallRequest(sent, tool, theirs.state, theirs.runtime)
         steps = relay(gate.enter(_NO_LAYER, request), partial(self._start, gate, request))
         self._under_way[run_id] = gate, steps
         if result := self._go_on(run_id, partial(next, steps)):
-            if gate.call.origin.key != str(run_id):
+            if is_its_own:
                 raise TaskResult(gate.call.task, result)
             raise NotAllowedError(f"{name}: {message_in(result, ...).text}")  # type: ignore[union-attr]
 

@@ -25,7 +25,8 @@ def held_back(command: Command[Any], call: Call) -> Any:
     update = dict(command.update or {})
     encoding, data = _serde().dumps_typed([list(goto), update])
     held = [upstream.top_checkpoint_id(), encoding, b64encode(data).decode()]
-    message.response_metadata[marks.HANDOFF], call.is_held_back = held, True
+    message.response_metadata[marks.HANDOFF] = held
+    call.is_held_back = True
     # Its entry stays in this agent's trail, which goes with the command.
     return Command(update={"messages": [message], "audit": update.get("audit", [])[-1:]})
 

@@ -15,11 +15,11 @@ from agentkit._inbox.sweep import Sweeper
 from agentkit._ledger import Ledger
 from agentkit._ledger.record import CallRecord, Question, now, timestamp
 from agentkit._options import require, require_page
-from agentkit._steps import Steps, accepts, async_twin, blocking, either, stepwise, users_function
+from agentkit._steps import Steps, accepts, async_twin, blocking, stepwise, users_function
 from agentkit._text import checked_json, say, shorten
 from agentkit._upstream import Graph, storage_of
 from agentkit.hitl._conversation import checked_name, ledger_of
-from agentkit.hitl._running import acall, call
+from agentkit.hitl._running import holding
 from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, InboxEvent, PendingCalls, Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, ThreadView
@@ -267,7 +267,7 @@ class Inbox:
 
         thread = self._thread(record.thread_id)
         try:
-            yield either(call, acall, thread, steps())
+            yield from holding(thread, steps())
         except errors.ThreadBusyError:
             pass
         except InvalidAnswerError:

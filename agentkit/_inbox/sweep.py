@@ -15,7 +15,7 @@ from agentkit._ledger.record import Question, now, timestamp
 from agentkit._ledger.store import ThreadStore
 from agentkit._steps import Steps, Wait, apart, arun, blocking, either, in_the_background, run
 from agentkit._upstream import NO_THREAD
-from agentkit.hitl._running import acall, call, start_task
+from agentkit.hitl._running import holding, start_task
 from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import InboxEvent
 from agentkit.hitl._view import ThreadView
@@ -45,7 +45,7 @@ class Sweeper:
         def serve(thread: Thread) -> Steps[None]:
             try:
                 if not is_stopping():  # a tool started now might be cut off
-                    yield either(call, acall, thread, self._try(thread))
+                    yield from holding(thread, self._try(thread))
             except ThreadBusyError:
                 pass  # a plain run is at work on it
             except Exception:
@@ -92,7 +92,8 @@ class Sweeper:
             return  # another sweep has just been here
         yield blocking(thread.refuse_beside_a_plain_run)
         # The next try is put off before this one, which may kill its worker.
-        is_last, thread.has_more_to_do = _count_a_try(store), True
+        is_last = _count_a_try(store)
+        thread.has_more_to_do = True
         yield blocking(store.save_row)
         view = yield from thread.take_over()
         if is_last and store.matching(lambda record: record.is_started) and not view.with_staff:

@@ -14,10 +14,10 @@ from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger, checked_ledger
 from agentkit._ledger.store import Caller
 from agentkit._options import require
-from agentkit._steps import Steps, T, async_twin, either, stepwise
+from agentkit._steps import Steps, async_twin, stepwise
 from agentkit._text import LANGUAGES, did_you_mean
 from agentkit._upstream import Graph, backend_tools, input_keys, with_subgraphs
-from agentkit.hitl._running import acall, astream, call, stream
+from agentkit.hitl._running import astream, holding, stream
 from agentkit.hitl._thread import Thread
 from agentkit.hitl._types import Answer, PendingCall, Turn
 from agentkit.middlewares.client_tool import Definition, read_definitions
@@ -94,7 +94,7 @@ class Conversation:
         Raises:
             NotAllowedError: The run is paused for review by staff. Nothing was changed.
         """
-        return _holding(*self._send(text_or_messages, client_tools, state))
+        return holding(*self._send(text_or_messages, client_tools, state))
 
     @stepwise
     def pending(self) -> Steps[list[PendingCall]]:
@@ -118,7 +118,7 @@ class Conversation:
             InvalidAnswerError: An answer does not fit its question. None was used.
             NotAllowedError: A question is for staff, who decide through `Inbox`.
         """
-        return _holding(thread := self._open(), thread.resume(answers))
+        return holding(thread := self._open(), thread.resume(answers))
 
     @stepwise
     def cancel(self, *, force: bool = False) -> Steps[Turn]:
@@ -128,7 +128,7 @@ class Conversation:
             force: Take the thread from a caller that still holds it, as after a hung tool. An
                 approved call that is running becomes unknown, and the old run can do no more.
         """
-        return _holding(thread := self._open(), thread.cancel(force=force))
+        return holding(thread := self._open(), thread.cancel(force=force))
 
     @stepwise
     def withdraw(self, review_id: str) -> Steps[Turn]:
@@ -140,12 +140,12 @@ class Conversation:
         Raises:
             StaleAnswerError: Its call has started, or the review has ended in another way.
         """
-        return _holding(thread := self._open(), thread.withdraw(review_id))
+        return holding(thread := self._open(), thread.withdraw(review_id))
 
     @stepwise
     def recover(self) -> Steps[Turn]:
         """Continue a run that a crash or an error cut short. On any other thread it only reads."""
-        return _holding(thread := self._open(), thread.recover())
+        return holding(thread := self._open(), thread.recover())
 
     @stepwise
     def rewind(self, message_id: str | None = None) -> Steps[Turn]:
@@ -159,7 +159,7 @@ class Conversation:
         Raises:
             NotAllowedError: An approved call has run since then, or may have.
         """
-        return _holding(thread := self._open(), thread.rewind(message_id))
+        return holding(thread := self._open(), thread.rewind(message_id))
 
     @stepwise
     def delete(self, *, force: bool = False) -> Steps[None]:
@@ -172,7 +172,7 @@ class Conversation:
         Raises:
             NotAllowedError: The outcome of one of its calls is unknown, or it cannot be read.
         """
-        return _holding(thread := self._open(), thread.delete(force=force))
+        return holding(thread := self._open(), thread.delete(force=force))
 
     @stepwise
     def remembered(self) -> Steps[list[str]]:
@@ -182,7 +182,7 @@ class Conversation:
     @stepwise
     def forget(self, name: str | None = None) -> Steps[None]:
         """Ask again before the tool `name`, or before any, though an approval was remembered."""
-        return _holding(thread := self._open(), thread.forget(name))
+        return holding(thread := self._open(), thread.forget(name))
 
     asend = async_twin(send)
     apending = async_twin(pending)
@@ -244,10 +244,6 @@ class Conversation:
         thread = self._open()
         thread.as_progress = (lambda written: written) if progress else None
         return thread
-
-
-def _holding(thread: Thread, steps: Steps[T]) -> Steps[T]:
-    return cast("T", (yield either(call, acall, thread, steps)))
 
 
 def checked_name(name: object, role: str) -> str | None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from contextlib import aclosing, closing
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 from uuid import UUID
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
@@ -325,6 +325,11 @@ async def acall(thread: Any, steps: Steps[T], emit: Callable[[Any], object] | No
         return await asyncio.shield(task)
     finally:
         await _stop(task)
+
+
+def holding(thread: Any, steps: Steps[T]) -> Steps[T]:
+    """`call` or `acall`, as a step."""
+    return cast("T", (yield either(call, acall, thread, steps)))
 
 
 async def astream(thread: Any, steps: Steps[Turn]) -> AsyncGenerator[BaseMessage | Turn, None]:

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json, to_json
 
 from agentkit._errors import AgentConfigError
-from agentkit._steps import T, users_loop
+from agentkit._steps import Steps, T, arun, run, users_loop
 from agentkit._text import explain, say, shorten
 from agentkit._upstream import NO_THREAD
 
@@ -147,11 +147,9 @@ async def on_its_own_thread(function: Callable[..., T], *args: Any) -> T:
     return await to_thread.run_sync(function, *args, limiter=CapacityLimiter(1))
 
 
-async def drive(
-    saver: Any, sync: Callable[..., T], twin: Callable[..., Awaitable[T]], *args: Any
-) -> T:
-    """With whichever of a driver and its async twin the checkpointer works with."""
-    return await (twin(*args) if await works_async(saver) else on_its_own_thread(sync, *args))
+async def drive(saver: Any, steps: Steps[T]) -> T:
+    """Sync or async, whichever the checkpointer works with."""
+    return await (arun(steps) if await works_async(saver) else on_its_own_thread(run, steps))
 
 
 def uvicorn_server() -> Any:

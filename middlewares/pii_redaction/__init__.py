@@ -22,7 +22,7 @@ from ..._errors import AgentKitError
 from ..._messages import error_message, holds_data, reasoning_in, signed_status, with_call_ids
 from ..._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
 from ..._options import Placements, read_names, require_function
-from ..._refusals import is_signed_thought
+from ..._refusals import has_signed_thought, is_signed_thought
 from ..._steps import Steps, blocking
 from ..._text import json_or, plain, say, shorten, to_json
 from ..._upstream import PRIVATE, latest
@@ -169,7 +169,7 @@ def _redacted(prompt: Sequence[BaseMessage], placeholders: "_Placeholders") -> l
             # The message that a restored value came from may have been trimmed since.
             metadata = dict(message.response_metadata)
             placeholders.learn_restored(restored := metadata.pop(_RESTORED_KEY))
-            if not metadata.pop(_INTACT_KEY, False) and restored and _has_signed_thought(message):
+            if not metadata.pop(_INTACT_KEY, False) and restored and has_signed_thought(message):
                 message = _with_thoughts_as_written(message, restored)
             message = message.model_copy(update={"response_metadata": metadata})
         messages.append(_rewrite_message(message, placeholders.learn))
@@ -185,10 +185,6 @@ def _with_thoughts_as_written(message: M, restored: Mapping[str, str]) -> M:
     undo = partial(re.sub, values, lambda found: names[found[0]])
     content = [_rewrite_blocks(b, undo) if is_signed_thought(b) else b for b in message.content]
     return message.model_copy(update={"content": content})
-
-
-def _has_signed_thought(message: BaseMessage) -> bool:
-    return isinstance(message.content, list) and any(map(is_signed_thought, message.content))
 
 
 def _restored_reply(request: ModelRequest[Any], placeholders: "_Placeholders") -> Steps[Any]:
@@ -211,7 +207,7 @@ def _restored(original: M, placeholders: "_Placeholders") -> M:
     message = _rewrite_message(original, partial(placeholders.restore, used=used))
     if used:
         message.response_metadata = {**message.response_metadata, _RESTORED_KEY: used}
-        if _has_signed_thought(message):
+        if has_signed_thought(message):
             message.response_metadata[_INTACT_KEY] = True
     return message
 

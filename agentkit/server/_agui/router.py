@@ -16,7 +16,7 @@ from agentkit._options import read_names, require, seconds
 from agentkit._text import plain, say, shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
 from agentkit.hitl._conversation import checked_state, checked_thread_id, ledger_of
-from agentkit.hitl._running import acall, call
+from agentkit.hitl._running import holding
 from agentkit.hitl._thread import Thread
 from agentkit.middlewares import ApprovalMiddleware
 from agentkit.server import _http as http
@@ -141,7 +141,7 @@ def agui_router(
             thread = await open_thread(request, caller, threadId)
             steps = thread.cancel() if reviewId is None else thread.withdraw(reviewId)
             try:
-                await http.drive(saver, call, acall, thread, steps)
+                await http.drive(saver, holding(thread, steps))
             except errors.ThreadBusyError:
                 raise HTTPException(409, say("route.withdraw_busy", caller.language)) from None
             except errors.StaleAnswerError:

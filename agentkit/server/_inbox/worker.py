@@ -9,7 +9,7 @@ from typing import Any
 
 from agentkit._errors import logger
 from agentkit._inbox.inbox import Inbox
-from agentkit._steps import Steps, T, arun, run
+from agentkit._steps import Steps, T
 from agentkit.hitl._running import start_task
 from agentkit.server._http import drive, is_shutting_down, uvicorn_server, wait_or_cancel
 
@@ -34,8 +34,7 @@ class Worker:
     async def do(self, steps: Steps[T]) -> T:
         """In a task of its own, so that a cancelled request does not cut off an approved tool."""
         saver = self._inbox._agent.checkpointer
-        task: asyncio.Task[T] = start_task(drive(saver, run, arun, steps), self._running)
-        return await asyncio.shield(task)
+        return await asyncio.shield(start_task(drive(saver, steps), self._running))
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
