@@ -63,7 +63,9 @@ def _make(kind: type[Client | AsyncClient], endpoint: Endpoint) -> Any:
     # With the SDK's 100, further calls time out in its queue. No argument sets this.
     os.environ.setdefault("DASHSCOPE_HTTP_MAX_CONNECTIONS", str(MAX_CONNECTIONS))
     # Anything left as None would be taken from the SDK's global settings.
-    client: Any = kind(base_url=base_url, workspace=workspace or "", api_key="", protocol="native")
+    client: Any = kind(
+        base_url=base_url, workspace=workspace or "", api_key="", protocol="native", max_retries=0
+    )
     # A frame that the SDK rejects ends the whole stream, so each is mended first.
     parse = client.protocol.parse_chunk
     client.protocol.parse_chunk = lambda frame: parse(_mended(frame))

@@ -7,7 +7,7 @@ Each is also a `DashScopeError`, which gives it `code`, `status_code` and `reque
 import re
 
 import httpx
-from dashscope.v2.errors import APIConnectionError, APITimeoutError, DashScopeError
+from dashscope.errors import APIConnectionError, APITimeoutError, DashScopeError
 from langchain_core import exceptions
 from pydantic import SecretStr
 

@@ -11,7 +11,7 @@ from random import random
 from typing import Any
 
 import httpx
-from dashscope.v2.errors import DashScopeError
+from dashscope.errors import DashScopeError
 from langchain_core.exceptions import OutputParserException
 from langchain_core.language_models import BaseChatModel, LangSmithParams, ModelProfile
 from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
@@ -345,7 +345,7 @@ class _Exchange:
                     error.__context__ = None
 
     def _retry_after(self, error: DashScopeError) -> bool:
-        """The SDK's own retries do not cover streams."""
+        """The SDK's retries are off: they take an unpaid bill for a throttle."""
         is_passing = isinstance(error, errors.QwenRateLimitError | errors.QwenAPIError)
         if not is_passing or self._retries == self._model.max_retries:
             return False
