@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from inspect import signature
 from traceback import walk_stack
 from types import SimpleNamespace, new_class
@@ -123,14 +123,13 @@ class _Mark(UntrackedValue[bool]):
         return self
 
 
-def marking(layer: "Middleware", base: type = dict) -> type:
-    """A state schema with a key that is there only to be found among a graph's channels."""
-    channel = _Mark(bool)
+def mark(layer: "Middleware") -> None:
+    """Give its state a key that is there only to be found among a graph's channels."""
+    channel, own = _Mark(bool), layer.state_schema
     channel.layer = layer
-    name = layer.name if base is dict else type(layer).__name__
-    keys = {f"agentkit[{name}]": NotRequired[Annotated[bool, PRIVATE, channel]]}
+    keys = {f"agentkit[{id(layer)}]": NotRequired[Annotated[bool, PRIVATE, channel]]}
     marked: type = TypedDict("Marked", keys)  # type: ignore[misc]
-    return marked if base is dict else new_class(base.__name__, (marked, base))
+    layer.state_schema = new_class(own.__name__, (marked, own))
 
 
 def merged_schema(schemas: Sequence[type]) -> type:
@@ -413,6 +412,13 @@ def running_channels() -> Mapping[str, Any]:
     return typing.cast("Mapping[str, Any]", get_config()["configurable"]["__pregel_read"].args[1])
 
 
+def running_tools() -> list[BaseTool]:
+    """Those of the agent whose task is running."""
+    loop = get_config()["configurable"]["__pregel_call"].keywords["schedule_task"].__self__
+    node = loop.nodes.get(TOOLS_NODE)
+    return list(node.bound.tools_by_name.values()) if node else []
+
+
 def own_tool_call() -> list[ToolCall]:
     """The calls of this step up to the running task's, if it has one. An agent's tasks do."""
     match get_config().get("metadata", {}).get("langgraph_path"):
@@ -602,6 +608,7 @@ def handed_down(manager: BaseCallbackManager, kind: type[T]) -> T | None:
     return next((h for h in reversed(manager.inheritable_handlers) if isinstance(h, kind)), None)
 
 
+@cache
 def add_to_every_run(find: Callable[[], BaseCallbackHandler | None]) -> None:
     """LangChain only calls `get` on the variable, as each model or tool starts."""
     register_configure_hook(typing.cast("Any", SimpleNamespace(get=find)), inheritable=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeAlias, TypedDict, cast, get_args
 
 from langchain.agents.middleware import ModelRequest, ToolCallRequest
@@ -149,19 +149,13 @@ class ApprovalMiddleware(WrapsModelCalls, WrapsToolCalls):
         ```
     """
 
-    _governs_sub_agents = True
-
     def __init__(self, *tool_names: ApprovalTarget, ledger: Ledger | None = None) -> None:
-
         given, self._ledger = _read_rules(tool_names), checked_ledger(ledger)
         self._exempt = {name for name, rule in given.items() if rule is False}
         self._rules = {
             name: _checked(name, given[name]) for name in given if name not in self._exempt
         }
-
-    @cached_property
-    def state_schema(self) -> type[Any]:  # type: ignore[override]
-        return upstream.marking(self)
+        self._govern_sub_agents()
 
     def _named_tools(self) -> Collection[str]:
         return self._rules.keys()
@@ -371,7 +365,7 @@ def _require_a_sound_question(question: Question, request: Any, read: Arguments)
     if not (call.can_pause or has_its_own):
         fix = (
             "nothing can pause where it was made. Make it from a sub-agent that create_agent "
-            "built, with no thread_id or checkpointer=False of its own"
+            "built, run inside a tool, with no thread_id or checkpointer=False of its own"
         )
     elif single_attempts and not has_its_own:
         name = single_attempts[0].proposed["name"]

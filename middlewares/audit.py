@@ -46,7 +46,7 @@ from .._options import Placement, Placements, is_count, is_plain_function, read_
 from .._steps import Steps, Wait, arun, blocking, either, run
 from .._table import Table
 from .._text import describe, plain, shorten, to_json
-from .._upstream import OUTPUT_ONLY, PRIVATE, add_hooks, is_a_decision, marking
+from .._upstream import OUTPUT_ONLY, PRIVATE, add_hooks, is_a_decision
 from .approval import ApprovalMiddleware
 from .tool_policy import ToolPolicyMiddleware
 
@@ -381,7 +381,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if track:
             add_hooks(self, _checking_at_the_end(type(self)))
         if sink or mask or keep:
-            self.state_schema = marking(self, self.state_schema)
+            upstream.mark(self)
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         calls = ModelCalls(self._mask)

@@ -73,7 +73,9 @@ class RateLimitMiddleware(WrapsModelCalls, WrapsToolCalls):
         if key is not None:
             options.require_function(key, "RateLimitMiddleware's key", "context")
         self._tool_names = read_tool_names(calls, option) if is_list else frozenset()
-        self._counts_model, self._governs_sub_agents = calls == "model", calls != "model"
+        self._counts_model = calls == "model"
+        if not self._counts_model:
+            self._govern_sub_agents()
         self._key, self._max_wait = key, seconds(max_wait, "RateLimitMiddleware's max_wait")
         try:
             (self._limit,) = limits.parse_many(limit)

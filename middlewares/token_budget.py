@@ -15,7 +15,7 @@ from .. import _marks as marks
 from .. import _upstream as upstream
 from .._calls.call import CUT_SHORT, current_language
 from .._calls.gate import Gate, WrapsToolCalls, gate_of_task, store_of_task
-from .._calls.inner_models import ModelCall, watch_all_models
+from .._calls.inner_models import ModelCall, model_scope
 from .._errors import LimitExceededError
 from .._messages import ToolResult, readable, users_messages
 from .._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
@@ -123,8 +123,8 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         self._unsaved: dict[tuple[Any, str], tuple[int, _Usage]] = {}
         """Usage that state lacks, with the total that state had. `_keep` never learns that a
         wrapper further out has failed, and a write to the ledger for each reply would be slow."""
-        self.state_schema = upstream.marking(self, self.state_schema)
-        watch_all_models()
+        upstream.mark(self)
+        upstream.add_to_every_run(model_scope)
 
     def _around_any_model(self, call: ModelCall) -> Steps[None]:
         tally: _Tally = call.channels["token_tally"]

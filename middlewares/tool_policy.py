@@ -48,7 +48,6 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
     """
 
     placement: Placements = (_BEFORE_APPROVAL,)
-    _governs_sub_agents = True
 
     def __init__(
         self,
@@ -61,6 +60,7 @@ class ToolPolicyMiddleware(WrapsModelCalls, WrapsToolCalls):
         if allow_args is not None:
             require_function(allow_args, f"{option}_args", "tool_name", "args", "context")
         self._allow, self._allow_args = allow, allow_args
+        self._govern_sub_agents()
 
     def _around_model(self, request: ModelRequest[Any]) -> Steps[Any]:
         context = request.runtime.context

@@ -223,7 +223,7 @@ class TestGraphs:
 
     def test_a_middleware_can_be_found_by_its_mark_which_is_never_stored(self):
         layer = AgentMiddleware()
-        layer.state_schema = up.marking(layer)
+        up.mark(layer)
         state = run(graph := agent(layer))
         assert up.layers_in(graph.channels) == {layer.name: layer}
         assert "agentkit" not in repr((state, latest(graph).checkpoint["channel_values"]))
@@ -288,6 +288,14 @@ class TestTasks:
     def test_each_call_has_a_task_that_can_read_it(self):
         seen = seen_in_task(lambda request: (request.tool_call, up.own_tool_call()), calls=2)
         assert sorted(seen, key=str) == [(call(0), [call(0)]), (call(1), [call(0), call(1)])]
+
+    @pytest.mark.parametrize("is_async", [False, True])
+    def test_a_hook_can_read_its_agents_tools(self, is_async):
+        seen, pay = [], paying(str)
+        graph = agent(before_agent(lambda *_: seen.extend(up.running_tools())), tools=[pay])
+        given = {"messages": "你好"}, THREAD
+        asyncio.run(graph.ainvoke(*given)) if is_async else graph.invoke(*given)
+        assert seen == [pay]
 
     def test_a_nested_task_can_read_its_graph_and_where_the_thread_stands(self):
         def look():

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias, cast
 from uuid import UUID
 from weakref import WeakSet, WeakValueDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
+from langchain.tools import ToolRuntime
 from langchain_core.callbacks import BaseCallbackManager
 from langchain_core.messages import ToolCall
 from langchain_core.runnables.config import run_in_executor
@@ -50,6 +51,11 @@ class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
     def _around_tool(self, request: ToolCallRequest) -> Steps[ToolResult]:
         gate = Gate.of(request)
         return gate.through(request) if gate.call.has_history else pass_on(request)
+
+    def _govern_sub_agents(self) -> None:
+        self._governs_sub_agents = True
+        upstream.mark(self)
+        upstream.add_to_every_run(_outside_the_rules)
 
     def _named_tools(self) -> Collection[str]:
         return ()
@@ -125,6 +131,11 @@ class Gate(ToolWatcher):
         self.hooks[hook] = request
         self.tool_names.update(names, (tool.name for tool in request.runtime.tools))
 
+    def govern_by(self, layer: WrapsToolCalls, request: ToolCallRequest) -> None:
+        self.govern(layer._around_tool, request, named := layer._named_tools())
+        tools = (t for t in request.runtime.tools if not named or t.name in named)
+        self.silent_tools |= {t.name for t in tools if not upstream.fires_callbacks(t)}
+
     def hooks_for(self, name: str) -> dict[ToolHook, ToolCallRequest]:
         """The outermost first."""
         gates = (gate for gate in (*self.further_out, self) if name in gate.tool_names)
@@ -199,9 +210,7 @@ class Gate(ToolWatcher):
         if layer._around_tool in self.inherited:  # the same object, which must count a call once
             return (yield from self.through(request))
         if layer._governs_sub_agents:
-            self.govern(layer._around_tool, request, named := layer._named_tools())
-            tools = (t for t in request.runtime.tools if not named or t.name in named)
-            self.silent_tools |= {t.name for t in tools if not upstream.fires_callbacks(t)}
+            self.govern_by(layer, request)
         result = yield from layer._around_tool(request)
         # Only a layer that is around the model too can take a handoff up again.
         handoff = layer._is_around_the_model and handoff_in(result)
@@ -330,15 +339,16 @@ class InnerCalls(upstream.TaskStopper):
     def begin(self, request: ToolCallRequest) -> None:
         """Take the place of the one further out, whose hooks its gate also has."""
         self._request = request
-        manager = self._manager = request.runtime.config.get("callbacks")
-        if isinstance(manager, BaseCallbackManager):
-            if outer := upstream.handed_down(manager, InnerCalls):
-                manager.remove_handler(outer)
-            manager.add_handler(self)
+        tools, self._manager = (c.get("callbacks") for c in (request.runtime.config, get_config()))
+        if isinstance(tools, BaseCallbackManager):
+            if outer := upstream.handed_down(tools, InnerCalls):
+                tools.remove_handler(outer)
+            tools.add_handler(self)
+            self._manager.add_handler(self)  # for an agent that a wrapper runs
 
     @property
     def ignore_agent(self) -> bool:
-        """The start of the call's own tool must not cost an async run a thread."""
+        """The call's own tool, or one that middleware invokes itself, is no inner call."""
         running = upstream.running_task()
         return bool(running and running[1] is self._manager)
 
@@ -421,6 +431,52 @@ class InnerCalls(upstream.TaskStopper):
                 raise TaskResult(gate.call.task, result)
 
 
+class _HooksCalls(InnerCalls):
+    """For an agent that a hook runs, where the layers with rules are not around it.
+
+    No audit is around it either, so nobody is asked there: a call that needs approval raises.
+    """
+
+    def __init__(self, layers: list[WrapsToolCalls], manager: BaseCallbackManager) -> None:
+        self._layers, self._manager, self._under_way = layers, manager, {}
+        self._in_the_hook = copy_context()
+
+    @property
+    def run_inline(self) -> bool:  # type: ignore[override]
+        """Or each token of the hook's own model would cost an async run a task."""
+        return self.ignore_agent
+
+    @cached_property
+    def gate(self) -> Gate:  # type: ignore[override]
+        """Not before it is needed, as most hooks start only a model."""
+        return self._in_the_hook.copy().run(self._new_gate)
+
+    def _new_gate(self) -> Gate:
+        runtime, outer, node = get_runtime(), enclosing_gate(), upstream.running_node()
+        task = cast("ExecutionInfo", runtime.execution_info)
+        origin = Origin(task.task_id, ToolCall(name=node, args={}, id=None))
+        gate = Gate(Call(task, origin, current_run(), outer and outer.call.store), outer)
+        gate.call.can_pause, gate.is_entered = False, True
+        state = {k: c.get() for k, c in upstream.running_channels().items() if c.is_available()}
+        given = runtime.context, get_config(), runtime.stream_writer, None, runtime.store
+        tools = upstream.running_tools()
+        self._request = ToolCallRequest(origin.call, None, state, ToolRuntime(state, *given, tools))
+        for layer in self._layers:
+            gate.govern_by(layer, self._request)
+        return gate
+
+
+def _outside_the_rules() -> _HooksCalls | None:
+    """LangChain asks this as each run starts, and hands the answer down to all inside that."""
+    if (running := upstream.running_task()) is None:
+        return None
+    marked = upstream.layers_in(upstream.running_channels()).values()
+    layers = [each for each in marked if getattr(each, "_governs_sub_agents", False)]
+    around = [hook for gate in _gates_around() for hook in gate.hooks] if layers else []
+    missing = [each for each in layers if each._around_tool not in around]
+    return _HooksCalls(missing, running[1]) if missing else None
+
+
 _NO_LAYER = WrapsToolCalls()
 # For hooks that run in a callback, where the task's own call may be another.
 _standing_in: ContextVar[Gate | None] = ContextVar("agentkit_gate", default=None)
@@ -447,6 +503,7 @@ def gate_of_task(request: ToolCallRequest | None = None) -> Gate | None:
     if outer and not run:  # a pause reaches the caller only through the checkpoints that they share
         is_part = call.top_checkpoint_id == outer.call.top_checkpoint_id
         call.can_pause = is_part and bool(call.store) == bool(outer.call.store)
+    call.can_pause &= not outer or outer.call.can_pause
     gate = _gates[id(task)] = Gate(call, outer)
     _listen(get_config().get("callbacks"), gate)
     return gate
@@ -459,10 +516,13 @@ def enclosing_gate() -> Gate | None:
     return inner_calls.gate if inner_calls else None
 
 
+def _gates_around() -> list[Gate]:
+    return [*gate.further_out, gate] if (gate := enclosing_gate()) else []
+
+
 def current_tenant() -> str | None:
     """That of the thread, or of the one whose tool has started this run on another."""
-    gates = [*gate.further_out, gate] if (gate := enclosing_gate()) else []
-    runs = [current_run(), *(each.call.run for each in reversed(gates))]
+    runs = [current_run(), *(each.call.run for each in reversed(_gates_around()))]
     return next((run.store.tenant for run in runs if run and run.store.tenant), None)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self, TypeAlias
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -91,7 +90,10 @@ _scopes: WeakValueDictionary[int, ModelScope] = WeakValueDictionary()
 
 
 def model_scope(*more: ModelHook) -> ModelScope | None:
-    """The innermost around the running task, which gets one if it has hooks of its own."""
+    """The innermost around the running task, which gets one if it has hooks of its own.
+
+    It is added to every run, as no wrap hook is around a node hook's model, such as a summarizer.
+    """
     if (running := upstream.running_task()) is None:
         return None
     task, manager = running
@@ -105,9 +107,3 @@ def model_scope(*more: ModelHook) -> ModelScope | None:
         manager.add_handler(scope)
     scope.hooks += more
     return scope
-
-
-@cache
-def watch_all_models() -> None:
-    """No wrap hook is around the model of a node hook, such as the summarizer's."""
-    upstream.add_to_every_run(model_scope)

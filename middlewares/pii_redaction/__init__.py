@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from ... import _marks as marks
 from ... import _upstream as upstream
 from ..._calls.call import current_language
-from ..._calls.inner_models import ModelCall, watch_all_models
+from ..._calls.inner_models import ModelCall, model_scope
 from ..._errors import AgentKitError
 from ..._messages import error_message, holds_data, reasoning_in, signed_status, with_call_ids
 from ..._model_calls import ModelSteps, WrapsModelCalls, refuse_model_call, with_state
@@ -92,8 +92,8 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         option = "PIIRedactionMiddleware's trusted_models"
         self._detector = detector
         self._trusted = read_names(trusted_models, option, "a list of names")
-        self.state_schema = upstream.marking(self, self.state_schema)
-        watch_all_models()
+        upstream.mark(self)
+        upstream.add_to_every_run(model_scope)
 
     def _around_any_model(self, call: ModelCall) -> Steps[BaseMessage | None]:
         """Hides what `_around_model` has not: in other models' prompts, and in what others add."""

@@ -1,11 +1,13 @@
 """A tool keeps its rules wherever it is called."""
 
+import asyncio
 from contextlib import nullcontext, suppress
 from uuid import uuid4
 
 import langchain.agents
 import pytest
 from deepagents import create_deep_agent
+from langchain.agents.middleware import AgentMiddleware
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -21,9 +23,19 @@ from agentkit import (
     create_middleware,
     current_call,
 )
-from agentkit.testing import tool_call
+from agentkit.testing import ScriptedModel, tool_call
 from tests.agents.teams import FACTORIES, KINDS, as_tool, paying, replying, team
-from tests.support import Chat, Crash, Plain, SilentTool, build, entries, payments, pick
+from tests.support import (
+    Chat,
+    Crash,
+    Plain,
+    SilentTool,
+    build,
+    entries,
+    get_weather,
+    payments,
+    pick,
+)
 
 pytestmark = pytest.mark.parametrize("mode", ["invoke", "astream"])
 kinds = pytest.mark.parametrize("kind", KINDS)
@@ -301,3 +313,82 @@ def test_a_tool_that_swallows_its_sub_agents_question_is_told_so(talk):
             "付"
         )
     assert paid == []
+
+
+class Delegating(AgentMiddleware):
+    """Hands "付 5" to a clerk from one of its hooks, and keeps what the clerk says."""
+
+    def __init__(self, clerk, hook):
+        self.said, delegate = [], as_tool(clerk)
+
+        def sync(_, given, handler=None):
+            self.said.append(delegate.func("付 5"))
+            return handler(given)
+
+        async def twin(_, given, handler=None):
+            self.said.append(await delegate.coroutine("付 5"))
+            return await handler(given)
+
+        def node(_, state, runtime):
+            return sync(_, None, lambda _: None)
+
+        async def async_node(_, state, runtime):
+            return await twin(_, 0, asyncio.sleep)
+
+        forms = (sync, twin) if hook.startswith("wrap") else (node, async_node)
+        self.__class__ = type("Delegating", (Delegating,), {hook: forms[0], f"a{hook}": forms[1]})
+
+
+def with_a_hook(top, clerk, hook, stack, tools):
+    """The hook runs once. It is listed first, so no layer of the pack is around it."""
+    helper = Delegating(clerk, hook)
+    script = [tool_call("get_weather", city="北京"), "好。"][hook != "wrap_tool_call" :]
+    options = {"middleware": [helper, *stack], "checkpointer": InMemorySaver()}
+    return FACTORIES[top](ScriptedModel(script), [*tools, get_weather], **options), helper.said
+
+
+HOOKS = ["before_agent", "after_model", "wrap_model_call", "wrap_tool_call"]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("top", FACTORIES)
+@pytest.mark.parametrize("kind", FACTORIES)
+def test_an_agent_that_a_hook_runs_is_held_to_the_rules(talk, kind, top, hook):
+    pay, paid = payments()
+    clerk = FACTORIES[kind](replying(paying), [pay])
+
+    def said_under(layer, tools=(pay,), **options):
+        agent, said = with_a_hook(top, clerk, hook, [layer], tools)
+        talk(agent, **options).send("你好")
+        return said[0]
+
+    with pytest.raises(AgentConfigError, match=r"needs approval, and did not run.*inside a tool"):
+        said_under(pack.ApprovalMiddleware("pay"))
+    policy = pack.ToolPolicyMiddleware(lambda name, may_pay: may_pay or name != "pay")
+    assert "denied" in said_under(policy, context=False)
+    assert paid == []
+
+    limit = pack.RateLimitMiddleware("1/hour", calls=["pay"])
+    assert [said_under(limit) == "已付5" for _ in range(2)] == [True, False]
+    assert said_under(policy, context=True) == said_under(policy, [], context=False) == "已付5"
+    assert said_under(pack.ApprovalMiddleware({"pay": {"when": lambda _: False}})) == "已付5"
+    assert paid == [5] * 4
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("way", [Chat, Plain])
+def test_an_agent_that_a_hook_runs_can_ask_with_an_approval_of_its_own(mode, way, hook):
+    pay, paid = payments()
+    clerk = FACTORIES["ours"](replying(paying), [pay], middleware=[pack.ApprovalMiddleware("pay")])
+    agent, _ = with_a_hook("ours", clerk, hook, [pack.ApprovalMiddleware("pay")], [pay])
+    chat = way(mode, agent, "t")
+    (call,) = chat.send("你好").pending
+    assert paid == []
+    assert (chat.resume(call.approve()).pending, paid) == ([], [5])
+
+
+def test_a_hook_may_invoke_a_gated_tool_itself(talk):
+    pay, paid = payments()
+    fee = create_middleware("fee", before_agent=lambda *_: pay.invoke({"amount": 1}) and None)
+    assert talk(build(["好。"], fee, *guarded(), tools=[pay])).send("你好").pending == []
+    assert paid == [1]
