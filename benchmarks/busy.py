@@ -6,7 +6,9 @@ python benchmarks/busy.py postgresql://postgres@127.0.0.1/postgres [--rounds 30]
 import argparse
 import asyncio
 import json
+import multiprocessing
 import time
+from itertools import chain
 from statistics import mean
 from uuid import uuid4
 
@@ -15,6 +17,7 @@ from contenders import InstantModel, ask, look_up, main_three, refund
 from databases import new_database
 from fastapi import FastAPI, Request
 from fastapi.responses import StreamingResponse
+from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
@@ -79,19 +82,41 @@ def contenders(saver):
     return routes | {"asend": asend, "ainvoke": ainvoke}
 
 
-async def measure(url, rounds):
+async def take_rounds(url, name, pipe):
     options = {"autocommit": True, "row_factory": dict_row}
     async with AsyncConnectionPool(url, kwargs=options, open=False) as pool:
-        await (saver := AsyncPostgresSaver(pool)).setup()
-        work = contenders(saver)
-        times = {name: [] for name in work}
-        for number in range(rounds + 1):
-            for name in list(work)[:: 1 if number % 2 else -1]:
-                started = time.process_time()
-                replies = await asyncio.gather(*(work[name]() for _ in range(AT_ONCE)))
-                times[name].append(1000 * (time.process_time() - started) / AT_ONCE)
-                if not all(REPLY in reply for reply in replies):
-                    raise SystemExit(f"A turn failed: {name}")
+        work = contenders(AsyncPostgresSaver(pool))[name]
+        while await asyncio.to_thread(pipe.recv):
+            started = time.process_time()
+            replies = await asyncio.gather(*(work() for _ in range(AT_ONCE)))
+            milliseconds = 1000 * (time.process_time() - started) / AT_ONCE
+            pipe.send(all(REPLY in reply for reply in replies) and milliseconds)
+
+
+def serve(*given):
+    asyncio.run(take_rounds(*given))
+
+
+def measure(url, rounds):
+    """Each in a process of its own, or one would pay for collecting another's garbage."""
+    with PostgresSaver.from_conn_string(url) as saver:
+        saver.setup()
+    spawn, pipes = multiprocessing.get_context("spawn"), {}
+    for name in chain(*PAIRS.values()):
+        pipes[name], theirs = spawn.Pipe()
+        spawn.Process(target=serve, args=(url, name, theirs), daemon=True).start()
+        theirs.close()  # so that its death ends the wait
+    times = {name: [] for name in pipes}
+    for number in range(rounds + 1):
+        for name in list(pipes)[:: 1 if number % 2 else -1]:
+            pipes[name].send(True)
+            times[name].append(pipes[name].recv())
+            if not times[name][-1]:
+                raise SystemExit(f"A turn failed: {name}")
+    for pipe in pipes.values():
+        pipe.send(False)
+    for process in multiprocessing.active_children():
+        process.join()
     return {name: each[1:] for name, each in times.items()}  # the first round warms up
 
 
@@ -101,7 +126,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=30)
     options = parser.parse_args()
     with new_database(options.server) as url:
-        times = asyncio.run(measure(url, options.rounds))
+        times = measure(url, options.rounds)
     for title, names in PAIRS.items():
         # Means, as a median would leave out the garbage collections that only some rounds meet.
         ours, bare = (mean(times[name]) for name in names)
