@@ -9,14 +9,15 @@ import inspect
 import os
 import threading
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from functools import cache, partial, wraps
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast, get_args
+from typing import Any, Generator, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast, get_args  # noqa: UP035
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# Only `typing` caches `Steps[…]`, which the annotations of nested functions make on every call.
 Steps: TypeAlias = Generator[Any, Any, T]
 
 
@@ -54,10 +55,10 @@ def relay(steps: Steps[T], carry_out: Callable[[Any], Steps[Any]]) -> Steps[T]:
             advance, outcome = steps.throw, error
 
 
-async def on_a_thread(work: Callable[[], T]) -> T:
+async def on_a_thread(work: Callable[..., T], *args: Any) -> T:
     """Not on the loop's own few threads, which slow sync tools can all take up."""
     pool = _threads_of(os.getpid())
-    return await asyncio.get_running_loop().run_in_executor(pool, copy_context().run, work)
+    return await asyncio.get_running_loop().run_in_executor(pool, copy_context().run, work, *args)
 
 
 @cache
@@ -146,7 +147,7 @@ def users_function(function: Callable[..., Any], *args: Any) -> Wait:
         return in_the_background(partial(asyncio.run, coroutine)).result()
 
     async def awaitable() -> Any:
-        result = await on_a_thread(partial(function, *args))
+        result = await on_a_thread(function, *args)
         return await result if inspect.isawaitable(result) else result
 
     return Wait(wait, awaitable)

@@ -31,7 +31,7 @@ from langchain_core.tracers.context import register_configure_hook
 from langgraph.channels import UntrackedValue
 from langgraph.checkpoint.base import CheckpointTuple
 from langgraph.checkpoint.base.id import UUID
-from langgraph.checkpoint.memory import PersistentDict
+from langgraph.checkpoint.memory import InMemorySaver, PersistentDict
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER, TASKS
@@ -562,7 +562,7 @@ def storage_of(saver: object) -> str | None:
 
 def identity_of(saver: Any) -> Any:
     """The same for the copies that LangGraph makes of a checkpointer."""
-    return getattr(saver, "stack" if storage_of(saver) == "memory" else "lock", saver)
+    return getattr(saver, "stack" if isinstance(saver, InMemorySaver) else "lock", saver)
 
 
 def task_namespace(outer: str, task: PregelTask) -> str:

@@ -14,7 +14,7 @@ from agentkit._errors import AgentConfigError
 from agentkit._ledger import Ledger, checked_ledger
 from agentkit._ledger.store import Caller
 from agentkit._options import require
-from agentkit._steps import Steps, async_twin, stepwise
+from agentkit._steps import Steps, async_twin, blocking, stepwise
 from agentkit._text import LANGUAGES, did_you_mean
 from agentkit._upstream import Graph, backend_tools, input_keys, with_subgraphs
 from agentkit.hitl._running import astream, holding, stream
@@ -238,7 +238,7 @@ class Conversation:
         self, messages: Messages, client_tools: ClientTools, state: State, progress: bool = False
     ) -> tuple[Thread, Steps[Turn]]:
         thread = self._streaming(progress)
-        return thread, thread.send(partial(graph_input, self._agent, messages, client_tools, state))
+        return thread, thread.send(graph_input(self._agent, messages, client_tools, state))
 
     def _streaming(self, progress: bool) -> Thread:
         thread = self._open()
@@ -284,7 +284,7 @@ def ledger_of(agent: Graph, given: Ledger | None) -> Ledger | None:
 
 def graph_input(
     agent: Graph, given: Messages, client_tools: ClientTools, state: State
-) -> dict[str, Any]:
+) -> Steps[dict[str, Any]]:
     # A tuple is LangChain's (role, text) form of one message.
     is_one = isinstance(given, str | BaseMessage | Mapping) or not isinstance(given, Iterable)
     is_pair = isinstance(given, tuple) and all(isinstance(part, str) for part in given)
@@ -298,10 +298,11 @@ def graph_input(
         raise AgentConfigError("send() got an empty message. To go on without one, call recover().")
     # A turn is known by its message's id before the graph would give it one.
     messages = [m if m.id else m.model_copy(update={"id": str(uuid4())}) for m in messages]
-    definitions = None if client_tools is None else checked_client_tools(agent, client_tools)
-    is_declared = definitions is not None and "client_tools" in agent.channels
-    more = {} if state is None else checked_state(agent, state)
-    return {"messages": messages, **more, **({"client_tools": definitions} if is_declared else {})}
+    keys = {"messages": messages, **({} if state is None else checked_state(agent, state))}
+    if client_tools is not None:
+        definitions = yield blocking(checked_client_tools, agent, client_tools)
+        keys |= {"client_tools": definitions} if "client_tools" in agent.channels else {}
+    return keys
 
 
 def checked_client_tools(agent: Graph, client_tools: object) -> list[Definition]:

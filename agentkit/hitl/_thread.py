@@ -69,7 +69,7 @@ class Thread:
         self.store.has_context = context is not None
         self._saver = LockedSaver(agent.checkpointer, self.store)
         self.release = self.store.release
-        self.agent = agent.copy({"checkpointer": self._saver})
+        self.agent = agent.copy({"checkpointer": self._saver, "auto_validate": False})
         self.client_tools: list[Definition] | None = None
         self.page_context: str | None = None
         self.as_progress: Callable[[Any], Any] | None = None
@@ -81,8 +81,8 @@ class Thread:
 
     # What each method of `Conversation` does
 
-    def send(self, read_input: Callable[[], dict[str, Any]]) -> Steps[Turn]:
-        graph_input = yield blocking(read_input)  # first, so that bad input cancels nothing
+    def send(self, read_input: Steps[dict[str, Any]]) -> Steps[Turn]:
+        graph_input = yield from read_input  # first, so that bad input cancels nothing
         return (yield from self.start((yield from self.hold()), graph_input)).turn()
 
     def read(self) -> Steps[Turn]:

@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.concurrency import run_in_threadpool
 
 from agentkit import _errors as errors
 from agentkit._errors import AgentConfigError, logger
@@ -13,6 +12,7 @@ from agentkit._ledger import Ledger, sql
 from agentkit._ledger.record import CallRecord, Question
 from agentkit._ledger.store import Caller, ThreadStore
 from agentkit._options import read_names, require, seconds
+from agentkit._steps import on_a_thread
 from agentkit._text import plain, say, shorten
 from agentkit._upstream import Graph, backend_tools, layers_in, with_subgraphs
 from agentkit.hitl._conversation import checked_state, checked_thread_id, ledger_of
@@ -109,13 +109,13 @@ def agui_router(
         check_ids("threadId", name)
         store = ThreadStore(ledger, saver, _stored_id(caller, name), caller=caller)
         response.headers["Cache-Control"] = "no-store"
-        return await run_in_threadpool(_with_staff, store, exposure)
+        return await on_a_thread(_with_staff, store, exposure)
 
     @router.post(path)
     async def run_agent(request: Request) -> Response:
         caller = await caller_of(request)  # first, so that no stranger's body is held in memory
         body = await http.read_body(request, max_bytes)
-        run, client_tools = await run_in_threadpool(parse, body, agent, state_schema)
+        run, client_tools = await on_a_thread(parse, body, agent, state_schema)
         thread = await open_thread(request, caller, run.thread_id)
         thread.client_tools = client_tools
         if accept_context and run.context:

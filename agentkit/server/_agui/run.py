@@ -11,6 +11,7 @@ import ag_ui.core as ui
 from fastapi.responses import StreamingResponse
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import BaseMessage
+from langchain_core.runnables.config import merge_configs
 from langgraph.config import get_stream_writer
 from langgraph.errors import GraphDrained
 
@@ -51,7 +52,7 @@ class Run(StreamingResponse):
         self._thread, self._request, self._exposure = thread, request, exposure
         self._ids: dict[str, Any] = {"thread_id": request.thread_id, "run_id": request.run_id}
         self._is_async, self._tools = is_async, _ToolWatch(thread.agent, exposure)
-        thread.agent = thread.agent.with_config(callbacks=[self._tools])
+        thread.agent.config = merge_configs(thread.agent.config, {"callbacks": [self._tools]})
         thread.as_progress = self._progress if exposure.progress else None
         self._loop, self._shutdown_wait = asyncio.get_running_loop(), shutdown_wait
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()

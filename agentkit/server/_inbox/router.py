@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.routing import APIRoute
@@ -18,7 +17,7 @@ from agentkit._inbox.inbox import MAX_NAME, Inbox
 from agentkit._inbox.reviews import Listed, Page
 from agentkit._ledger.record import person, timestamp
 from agentkit._options import MAX_PAGE, require, seconds
-from agentkit._steps import arun
+from agentkit._steps import arun, on_a_thread
 from agentkit._text import MAX_ANSWER_BYTES, SOURCE, explain
 from agentkit.server import _http as http
 from agentkit.server._inbox import models as api
@@ -140,7 +139,7 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
     paged: Any = Depends(page_of)
 
     async def find(me: Caller, kind: str, id: str) -> Listed:
-        if (listed := await run_in_threadpool(reviews.find, kind, id)) and me.may_see(listed):
+        if (listed := await on_a_thread(reviews.find, kind, id)) and me.may_see(listed):
             return listed
         raise HTTPException(404, "There is nothing under this id that your roles cover.")
 
@@ -242,7 +241,7 @@ def _api_router(inbox: Inbox, admit: Callable[..., object], worker: Worker) -> A
 async def _read_as(model: type[http.Model], request: Request) -> http.Model:
     """FastAPI would read a body of any size, and before it knows who is calling."""
     body = await http.read_body(request, MAX_ANSWER_BYTES)
-    return http.validated(model, await run_in_threadpool(http.load_json, body))
+    return http.validated(model, await on_a_thread(http.load_json, body))
 
 
 def _takes(model: type[BaseModel]) -> dict[str, Any]:
