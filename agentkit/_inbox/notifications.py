@@ -8,7 +8,6 @@ from typing import Any
 
 from agentkit._errors import StaleAnswerError, logger
 from agentkit._inbox.reviews import Listed, Reviews
-from agentkit._ledger import sql
 from agentkit._ledger.record import Question, now, timestamp
 from agentkit._steps import in_the_background, users_function
 from agentkit.hitl._types import InboxEvent
@@ -54,7 +53,7 @@ def send_notifications(
         return sent == events
 
     failures: Counter[str | None] = Counter()  # each tenant may have a webhook of its own
-    for record in reviews.records(sql.TO_NOTIFY):
+    for record in reviews.to_notify():
         for question in filter(_is_due, record.questions):
             if failures[record.tenant] == _FAILURES_IN_A_ROW:
                 break

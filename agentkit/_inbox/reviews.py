@@ -23,6 +23,7 @@ from agentkit.hitl._types import Review, UnknownCall
 from agentkit.hitl._view import DeployedRule, approval_of
 from agentkit.middlewares.audit import Mask
 
+NOTICES_AT_A_TIME = 1_000
 _OF_A_VOTE = ("by", "decision", "time")
 Cursor = tuple[datetime, str]
 """A place in a list: the time that it is ordered by, and the id."""
@@ -161,6 +162,14 @@ class Reviews:
         given = {"agent": self._agent, "is_silent": is_silent}
         database_of(self._ledger, self.saver).write(sql.DROP_DELETED, given)
 
+    def to_notify(self) -> Iterator[CallRecord]:
+        """Oldest first, and past any number that cannot be read or sent."""
+        after = dict.fromkeys(("notify_at", "thread_id", "key"), "")
+        read = partial(self.read, sql.TO_NOTIFY, now=timestamp(), limit=NOTICES_AT_A_TIME)
+        while rows := read(**after):
+            yield from (record for _, record in self._readable(rows))
+            after = rows[-1]._asdict()
+
     def records(self, statement: str, **values: Any) -> list[CallRecord]:
         return [record for _, record in self._readable(self.read(statement, **values))]
 
@@ -173,7 +182,7 @@ class Reviews:
                 except Exception:
                     logger.exception("Thread %r could not be upgraded.", thread_id)
             database.upgraded_agents.add(self._agent)
-        return database.read(statement, agent=self._agent, now=timestamp(), **values)
+        return database.read(statement, agent=self._agent, **{"now": timestamp()} | values)
 
     def _list(self, text: str, filters: Any, wanted: Page, edge: str, **given: Any) -> list[Listed]:
         """With no cursor, it starts from the time `edge`."""

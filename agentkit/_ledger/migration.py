@@ -111,6 +111,8 @@ def upgrade_thread(store: Any, old_format: int) -> None:
         if receipts:  # it came over AG-UI, whose threads begin with their user
             users.append(unquote(store.thread_id.partition("/")[0]))
         fresh.user = users[-1] if users else None
+        if store.skips_unreadable:
+            rows, questions = list(_readable(store, rows)), list(_readable(store, questions))
         cancelled = next((key for key, _ in _with_prefix(rows[::-1], "cancel:")), None)
         # A review that the run was waiting for was cancelled with no such row.
         withdrawn = (row for row in questions if row.status == "withdrawn" and row.is_live)
@@ -198,6 +200,13 @@ def _record(store: Any, key: str, name: str) -> CallRecord:
 
 def _value(store: Any, row: Any) -> Any:
     return store.saver.serde.loads_typed((row.encoding, row.value))
+
+
+def _readable(store: Any, rows: Sequence[Any]) -> Iterator[Any]:
+    for row in rows:
+        with store.decoding():
+            _value(store, row)
+            yield row
 
 
 def _with_prefix(rows: Sequence[Any], prefix: str) -> Iterator[tuple[str, Any]]:

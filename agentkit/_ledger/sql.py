@@ -187,8 +187,9 @@ OVERDUE = f"""
     {_CALLS} FROM agentkit_calls c
     WHERE agent = :agent AND due_at <= :now AND open_id IS NOT NULL"""
 TO_NOTIFY = f"""
-    {_CALLS} FROM agentkit_calls c WHERE agent = :agent AND notify_at <= :now
-    ORDER BY notify_at LIMIT 1000"""
+    {_CALLS}, notify_at, key FROM agentkit_calls c WHERE agent = :agent AND notify_at <= :now
+    AND (notify_at, thread_id, key) > (:notify_at, :thread_id, :key)
+    ORDER BY notify_at, thread_id, key LIMIT :limit"""
 # A thread that keeps failing waits for its next try, whatever its calls are owed.
 DUE_THREADS = """
     SELECT thread_id FROM agentkit_threads WHERE agent = :agent AND due_at <= :now

@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -245,14 +245,18 @@ class ThreadStore:
 
     def _load(self, rows: Sequence[Any]) -> None:
         for row in (each for each in rows if each.version and self.saver):
-            try:
+            with self.decoding():
                 record = load_record(row, self.saver)
-            except Exception as error:
-                if not self.skips_unreadable or is_an_outage(error):
-                    raise
-            else:
                 if record.version >= self.records.get(record.key, record).version:
                     self.records[record.key] = record
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.skips_unreadable or is_an_outage(error):
+                raise
 
     def matching(self, is_wanted: Callable[[CallRecord], object]) -> list[CallRecord]:
         return [record for record in list(self.records.values()) if is_wanted(record)]

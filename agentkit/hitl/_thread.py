@@ -1,6 +1,5 @@
 """What can be done with a thread, written once for `Conversation`, `Inbox` and the route."""
 
-from asyncio import InvalidStateError
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -162,9 +161,10 @@ class Thread:
         except Exception as error:
             if not _is_unreadable(error):
                 raise
+            # This fails too if the fault is the caller's, as with the wrong kind of checkpointer.
+            empty = yield either(self.agent.get_state, self.agent.aget_state, upstream.NO_THREAD)
             if not force:
                 raise NotAllowedError(self._say("error.delete_unreadable", id=self.id)) from error
-        empty = yield either(self.agent.get_state, self.agent.aget_state, upstream.NO_THREAD)
         return ThreadView(GraphState(self.agent, empty), self.store, {})
 
     def _require_all_sent(self, state: Mapping[str, Any]) -> Steps[None]:
@@ -544,9 +544,8 @@ class Thread:
 
 def _is_unreadable(error: Exception) -> bool:
     """Whether reading a thread failed for what it holds, and not for how or when it was read."""
-    # The last two are a call of the wrong kind of checkpointer, sync or async.
-    is_known = isinstance(error, errors.AgentKitError | NotImplementedError | InvalidStateError)
-    return isinstance(error, errors.HistoryLostError) or not (is_known or is_an_outage(error))
+    is_known = isinstance(error, errors.AgentKitError) or is_an_outage(error)
+    return isinstance(error, errors.HistoryLostError) or not is_known
 
 
 def _require_it_to_merge(channel: Any, key: str, state: Mapping[str, Any], value: Any) -> None:

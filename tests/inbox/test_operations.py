@@ -11,6 +11,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.checkpoint.sqlite import SqliteSaver
 
 from agentkit import Conversation, Inbox, Ledger, NotAllowedError
 from agentkit.middlewares import ApprovalMiddleware, AuditMiddleware
@@ -131,6 +132,20 @@ def test_a_review_that_cannot_be_read_is_logged_and_the_rest_are_listed(shop, ca
     assert (listed, f"{shop.thread_id}a" in caplog.text) == ([shop.thread_id + "b"] * 2, True)
 
 
+@pytest.mark.parametrize("trouble", ["unreadable", "down"])
+def test_a_whole_page_of_notices_that_cannot_go_holds_up_no_later_one(shop, monkeypatch, trouble):
+    monkeypatch.setattr("agentkit._inbox.reviews.NOTICES_AT_A_TIME", 2)
+    shop.deploy()
+    for n, tenant in enumerate("aaaaab"):
+        shop.chat_on(f"{shop.thread_id}{tenant}{n}", tenant=tenant).send("退 80")
+    if trouble == "unreadable":
+        spoil = "UPDATE agentkit_calls SET encoding = 'retired' WHERE thread_id LIKE :ids"
+        shop.db.ledger._database.write(spoil, {"ids": f"{shop.thread_id}a%"})
+    shop.notify = lambda event: {"b": shop.events}[event.call.tenant].append(event)
+    shop.inbox.sweep()
+    assert len(shop.events) == 1
+
+
 class Retiring(JsonPlusSerializer):
     """As if the key of all that holds `word` had been retired."""
 
@@ -143,8 +158,10 @@ class Retiring(JsonPlusSerializer):
 
 
 @pytest.mark.parametrize("word", ["attempt_key", "退 80", "refund"], ids=["row", "chat", "both"])
-def test_a_thread_that_cannot_be_read_is_deleted_only_by_force(shop, word, monkeypatch):
+@pytest.mark.parametrize("error", [ValueError, NotImplementedError], ids=["new key", "no key"])
+def test_a_thread_that_cannot_be_read_is_deleted_only_by_force(shop, word, error, monkeypatch):
     monkeypatch.setattr(shop.db.saver, "serde", serde := Retiring())
+    serde.error = error
     chat, _ = asked_on(shop.deploy(), *"ab")
     serde.word = word
     with pytest.raises(NotAllowedError, match=r"cannot be read.*delete\(force=True\)"):
@@ -156,6 +173,15 @@ def test_a_thread_that_cannot_be_read_is_deleted_only_by_force(shop, word, monke
     serde.word = None
     assert not chat.read().state.get("messages")
     assert [each.thread_id for each in shop.inbox.pending()] == [shop.thread_id + "b"]
+
+
+@pytest.mark.parametrize("force", [False, True])
+async def test_the_wrong_kind_of_checkpointer_is_not_taken_for_an_unreadable_thread(force):
+    with SqliteSaver.from_conn_string(":memory:") as saver:
+        (chat := Conversation(build(["好。"], checkpointer=saver), "t")).send("你好")
+        with pytest.raises(NotImplementedError, match="async"):
+            await chat.adelete(force=force)
+        assert chat.recover().text == "好。"
 
 
 def test_force_erases_nothing_while_the_keys_cannot_be_reached(shop, monkeypatch):

@@ -142,3 +142,14 @@ def test_an_announced_review_waits_for_its_reminder(release, name):
     release.clock.advance(timedelta(hours=4))
     thread.inbox.sweep()
     assert [event.kind for event in thread.events] == ["reminder"]
+
+
+@cases(["half_approved.paused", "half_approved.detached"])
+def test_one_whose_key_was_retired_before_the_upgrade_is_deleted_only_by_force(release, name):
+    thread = release.open(name)
+    for table in ("ledger", "questions"):
+        thread.ledger._database.write(f"UPDATE agentkit_{table} SET encoding = 'retired'", {})
+    with pytest.raises(NotAllowedError, match="cannot be read"):
+        thread.chat.delete()
+    thread.chat.delete(force=True)
+    assert (thread.chat.read().state.get("messages", []), thread.inbox.pending()) == ([], [])
