@@ -29,6 +29,7 @@ from agentkit._messages import ToolResult, latest_turn, with_results
 from agentkit._steps import Steps, Wait, arun, blocking, pass_on, relay, run
 from agentkit._upstream import (
     HOOKS,
+    Markable,
     has_hook,
     is_inside_a_tool,
     merged_schema,
@@ -71,7 +72,7 @@ def with_state(response: ModelResponse[Any], update: dict[str, Any]) -> ModelCal
     return built_ins.ExtendedModelResponse(response, Command(update=update) if update else None)
 
 
-class WrapsModelCalls(built_ins.AgentMiddleware[Any, Any, Any]):
+class WrapsModelCalls(Markable):
     """Serves `wrap_model_call` and its async twin from `_around_model`."""
 
     _is_around_the_model = True

@@ -13,9 +13,10 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import cache, lru_cache, partial
 from inspect import signature
+from itertools import count
 from traceback import walk_stack
 from types import SimpleNamespace, new_class
-from typing import Annotated, Any, NoReturn, NotRequired, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, NotRequired, Self, TypeAlias, TypeVar
 
 from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware
 from langchain.agents.middleware.types import OmitFromSchema
@@ -123,13 +124,32 @@ class _Mark(UntrackedValue[bool]):
         return self
 
 
-def mark(layer: "Middleware") -> None:
-    """Give its state a key that is there only to be found among a graph's channels."""
-    channel, own = _Mark(bool), layer.state_schema
+class Markable(AgentMiddleware[Any, Any, Any]):
+    """Once marked, it can be found among its graph's channels, by a key that is never written."""
+
+    _finders: tuple[Callable[[], BaseCallbackHandler | None], ...] | None = None
+
+    def _mark(self, *finders: Callable[[], BaseCallbackHandler | None]) -> None:
+        """`finders` are added to every run, to look for it."""
+        self._finders = finders
+
+    if not TYPE_CHECKING:  # or mypy would allow any attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            """Added as the schema is read, so that no subclass, copy or pickle can lose it."""
+            value = object.__getattribute__(self, name)
+            return _marked(self, value) if name == "state_schema" else value
+
+
+def _marked(layer: Markable, schema: type) -> type:
+    if layer._finders is None:
+        return schema
+    for find in layer._finders:
+        add_to_every_run(find)
+    channel = _Mark(bool)
     channel.layer = layer
     keys = {f"agentkit[{id(layer)}]": NotRequired[Annotated[bool, PRIVATE, channel]]}
-    marked: type = TypedDict("Marked", keys)  # type: ignore[misc]
-    layer.state_schema = new_class(own.__name__, (marked, own))
+    return new_class(schema.__name__, (schema, TypedDict("Marked", keys)))  # type: ignore[operator]
 
 
 def merged_schema(schemas: Sequence[type]) -> type:
@@ -206,6 +226,7 @@ class StandIn:
 
 
 T = TypeVar("T")
+_Stopper = TypeVar("_Stopper", bound="TaskStopper")
 
 # The fields that stand for a function's *args and **kwargs.
 VARIADIC = frozenset({"args", "kwargs"})
@@ -415,8 +436,8 @@ def running_channels() -> Mapping[str, Any]:
 def running_tools() -> list[BaseTool]:
     """Those of the agent whose task is running."""
     loop = get_config()["configurable"]["__pregel_call"].keywords["schedule_task"].__self__
-    node = loop.nodes.get(TOOLS_NODE)
-    return list(node.bound.tools_by_name.values()) if node else []
+    node = getattr(loop.nodes.get(TOOLS_NODE), "bound", None)
+    return list(getattr(node, "tools_by_name", {}).values())
 
 
 def own_tool_call() -> list[ToolCall]:
@@ -468,6 +489,10 @@ class TaskStopper(BaseCallbackHandler):
     """LangChain logs all that a callback raises, which here is no fault and holds users' data."""
 
     raise_error = True
+    _numbers = count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
 
     def __init_subclass__(cls) -> None:
         def is_news(record: logging.LogRecord) -> bool:
@@ -603,9 +628,10 @@ def streaming_through(change: Callable[[BaseMessage], Iterable[BaseMessage]]) ->
         manager.handlers, manager.inheritable_handlers = before
 
 
-def handed_down(manager: BaseCallbackManager, kind: type[T]) -> T | None:
-    """The handler of that kind which the innermost of the runs around has added."""
-    return next((h for h in reversed(manager.inheritable_handlers) if isinstance(h, kind)), None)
+def handed_down(manager: BaseCallbackManager, kind: type[_Stopper]) -> _Stopper | None:
+    """That of the innermost run around, which is the newest. A merge of configs shuffles them."""
+    found = (each for each in manager.inheritable_handlers if isinstance(each, kind))
+    return max(found, key=lambda each: each.number, default=None)
 
 
 @cache

@@ -381,7 +381,7 @@ class AuditMiddleware(WrapsModelCalls, WrapsToolCalls):
         if track:
             add_hooks(self, _checking_at_the_end(type(self)))
         if sink or mask or keep:
-            upstream.mark(self)
+            self._mark()
 
     def _around_model(self, request: ModelRequest[Any]) -> ModelSteps:
         calls = ModelCalls(self._mask)

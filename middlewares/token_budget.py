@@ -123,8 +123,7 @@ class TokenBudgetMiddleware(WrapsModelCalls, WrapsToolCalls):
         self._unsaved: dict[tuple[Any, str], tuple[int, _Usage]] = {}
         """Usage that state lacks, with the total that state had. `_keep` never learns that a
         wrapper further out has failed, and a write to the ledger for each reply would be slow."""
-        upstream.mark(self)
-        upstream.add_to_every_run(model_scope)
+        self._mark(model_scope)
 
     def _around_any_model(self, call: ModelCall) -> Steps[None]:
         tally: _Tally = call.channels["token_tally"]

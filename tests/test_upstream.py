@@ -222,8 +222,8 @@ class TestGraphs:
         assert graph.get_state(THREAD).next == (up.TOOLS_NODE,)
 
     def test_a_middleware_can_be_found_by_its_mark_which_is_never_stored(self):
-        layer = AgentMiddleware()
-        up.mark(layer)
+        layer = up.Markable()
+        layer._mark()
         state = run(graph := agent(layer))
         assert up.layers_in(graph.channels) == {layer.name: layer}
         assert "agentkit" not in repr((state, latest(graph).checkpoint["channel_values"]))
@@ -866,7 +866,7 @@ def test_the_hooks_are_all_that_a_middleware_has_and_schemas_merge_as_langchains
 
 class TestSeeingInnerModels:
     def test_a_task_knows_its_node_and_what_it_hands_down(self):
-        seen, handler = [], BaseCallbackHandler()
+        seen, handler = [], up.TaskStopper()
 
         def look():
             task, manager = up.running_task()

@@ -108,6 +108,7 @@ class CurrentCall:
         if tools:
             self._in_agent().govern(tools, request)
         if models:
+            upstream.add_to_every_run(model_scope)
             model_scope(models)
 
     def _in_agent(self) -> Gate:

@@ -243,6 +243,7 @@ class ToolWatcher(upstream.TaskStopper):
     ignore_chain = ignore_llm = ignore_chat_model = ignore_retriever = True
 
     def __init__(self) -> None:
+        super().__init__()
         self._running: dict[UUID, Execution] = {}
 
     def find(self, metadata: dict[str, Any] | None) -> tuple[Call, BaseTool | None] | None:

@@ -43,7 +43,7 @@ guarded_tool_nodes: WeakSet[Any] = WeakSet()
 """Those whose outermost wrapper is known to hold each call to its record."""
 
 
-class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
+class WrapsToolCalls(upstream.Markable):
     """Serves `wrap_tool_call` and its async twin from `_around_tool`, behind the call's gate."""
 
     _governs_sub_agents = _is_around_the_model = False
@@ -54,8 +54,7 @@ class WrapsToolCalls(AgentMiddleware[Any, Any, Any]):
 
     def _govern_sub_agents(self) -> None:
         self._governs_sub_agents = True
-        upstream.mark(self)
-        upstream.add_to_every_run(_outside_the_rules)
+        self._mark(_outside_the_rules)
 
     def _named_tools(self) -> Collection[str]:
         return ()
@@ -332,6 +331,7 @@ class InnerCalls(upstream.TaskStopper):
     ignore_llm = ignore_chat_model = ignore_retriever = True
 
     def __init__(self, gate: Gate) -> None:
+        super().__init__()
         self.gate = gate
         self._manager: Any = None
         self._under_way: dict[UUID, tuple[Gate, Steps[Any]]] = {}
@@ -437,9 +437,16 @@ class _HooksCalls(InnerCalls):
     No audit is around it either, so nobody is asked there: a call that needs approval raises.
     """
 
-    def __init__(self, layers: list[WrapsToolCalls], manager: BaseCallbackManager) -> None:
-        self._layers, self._manager, self._under_way = layers, manager, {}
+    def __init__(self, layers: list[WrapsToolCalls], task: ExecutionInfo) -> None:
+        upstream.TaskStopper.__init__(self)
+        self._layers, self._task, self._under_way = layers, task, {}
         self._in_the_hook = copy_context()
+
+    @property
+    def ignore_agent(self) -> bool:
+        """The hook's own code may invoke any tool."""
+        running = upstream.running_task()
+        return bool(running and running[0] is self._task)
 
     @property
     def run_inline(self) -> bool:  # type: ignore[override]
@@ -453,9 +460,8 @@ class _HooksCalls(InnerCalls):
 
     def _new_gate(self) -> Gate:
         runtime, outer, node = get_runtime(), enclosing_gate(), upstream.running_node()
-        task = cast("ExecutionInfo", runtime.execution_info)
-        origin = Origin(task.task_id, ToolCall(name=node, args={}, id=None))
-        gate = Gate(Call(task, origin, current_run(), outer and outer.call.store), outer)
+        origin = Origin(self._task.task_id, ToolCall(name=node, args={}, id=None))
+        gate = Gate(Call(self._task, origin, current_run(), outer and outer.call.store), outer)
         gate.call.can_pause, gate.is_entered = False, True
         state = {k: c.get() for k, c in upstream.running_channels().items() if c.is_available()}
         given = runtime.context, get_config(), runtime.stream_writer, None, runtime.store
@@ -474,7 +480,7 @@ def _outside_the_rules() -> _HooksCalls | None:
     layers = [each for each in marked if getattr(each, "_governs_sub_agents", False)]
     around = [hook for gate in _gates_around() for hook in gate.hooks] if layers else []
     missing = [each for each in layers if each._around_tool not in around]
-    return _HooksCalls(missing, running[1]) if missing else None
+    return _HooksCalls(missing, running[0]) if missing else None
 
 
 _NO_LAYER = WrapsToolCalls()

@@ -38,6 +38,7 @@ class ModelScope(upstream.TaskStopper):
     ignore_agent = ignore_chain = ignore_retriever = True
 
     def __init__(self, task: ExecutionInfo, hooks: list[ModelHook], outer: Self | None) -> None:
+        super().__init__()
         self._task = task  # so that no other gets its `id`
         self.hooks, self._node = hooks, upstream.running_node()
         self._channels = upstream.running_channels()

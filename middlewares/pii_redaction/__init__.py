@@ -92,8 +92,7 @@ class PIIRedactionMiddleware(WrapsModelCalls):
         option = "PIIRedactionMiddleware's trusted_models"
         self._detector = detector
         self._trusted = read_names(trusted_models, option, "a list of names")
-        upstream.mark(self)
-        upstream.add_to_every_run(model_scope)
+        self._mark(model_scope)
 
     def _around_any_model(self, call: ModelCall) -> Steps[BaseMessage | None]:
         """Hides what `_around_model` has not: in other models' prompts, and in what others add."""

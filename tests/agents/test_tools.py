@@ -1,13 +1,19 @@
 """A tool keeps its rules wherever it is called."""
 
 import asyncio
+import pickle
 from contextlib import nullcontext, suppress
+from copy import copy
+from functools import cache
+from typing import NotRequired
 from uuid import uuid4
 
 import langchain.agents
 import pytest
 from deepagents import create_deep_agent
-from langchain.agents.middleware import AgentMiddleware
+from langchain.agents.middleware import AgentMiddleware, AgentState
+from langchain_core.callbacks import BaseCallbackManager
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -23,6 +29,7 @@ from agentkit import (
     create_middleware,
     current_call,
 )
+from agentkit import _upstream as upstream
 from agentkit.testing import ScriptedModel, tool_call
 from tests.agents.teams import FACTORIES, KINDS, as_tool, paying, replying, team
 from tests.support import (
@@ -249,7 +256,10 @@ def test_a_tool_that_no_callback_hears_of_does_not_run(talk):
 
 
 @kinds
-def test_a_users_own_middleware_can_govern_too(talk, kind):
+def test_a_users_own_middleware_can_govern_too(talk, kind, monkeypatch):
+    # As in a process that has made no layer of the pack.
+    monkeypatch.setattr("langchain_core.tracers.context._configure_hooks", [])
+    monkeypatch.setattr(upstream, "add_to_every_run", cache(upstream.add_to_every_run.__wrapped__))
     (pay, paid), prompts = payments(), []
 
     def small_only(request):
@@ -387,8 +397,72 @@ def test_an_agent_that_a_hook_runs_can_ask_with_an_approval_of_its_own(mode, way
     assert (chat.resume(call.approve()).pending, paid) == ([], [5])
 
 
-def test_a_hook_may_invoke_a_gated_tool_itself(talk):
+@pytest.mark.parametrize("order", [1, -1], ids=["in order", "reversed"])
+@pytest.mark.parametrize("hook", ["before_agent", "wrap_tool_call"])
+def test_the_rules_hold_however_a_merge_of_configs_orders_its_handlers(
+    talk, hook, order, monkeypatch
+):
+    def merge(self, other, stock=BaseCallbackManager.merge):
+        merged, given = stock(self, other), [*self.handlers, *other.handlers]
+        merged.inheritable_handlers.sort(key=lambda each: order * given.index(each))
+        return merged
+
+    monkeypatch.setattr(BaseCallbackManager, "merge", merge)
     pay, paid = payments()
-    fee = create_middleware("fee", before_agent=lambda *_: pay.invoke({"amount": 1}) and None)
+    clerk = langchain.agents.create_agent(replying(paying), [pay])
+
+    @tool
+    def pass_down(text: str, config: RunnableConfig) -> str:
+        """Delegate."""
+        return clerk.invoke({"messages": text}, config)["messages"][-1].text
+
+    helper = langchain.agents.create_agent(
+        replying(lambda text: [tool_call("pass_down", text=text)]), [pass_down]
+    )
+    policy = pack.ToolPolicyMiddleware(lambda name, _: name != "pay")
+    middle, said = with_a_hook("ours", helper, hook, [policy], [pay])
+    middle.checkpointer = None
+    talk(build([tool_call("delegate", text="去"), "好。"], tools=[as_tool(middle)])).send("你好")
+    assert (paid, "denied" in said[0]) == ([], True)
+
+
+class Counted(AgentState):
+    count: NotRequired[int]
+
+
+class SetsItsSchemaLast(pack.ApprovalMiddleware):
+    def __init__(self, *names):
+        super().__init__(*names)
+        self.state_schema = Counted
+
+
+class ComputesItsSchema(pack.ApprovalMiddleware):
+    state_schema = property(lambda _: Counted)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        SetsItsSchemaLast,
+        ComputesItsSchema,
+        lambda name: copy(pack.ApprovalMiddleware(name)),
+        lambda name: pickle.loads(pickle.dumps(pack.ApprovalMiddleware(name))),
+    ],
+    ids=["set", "property", "copy", "pickle"],
+)
+def test_a_subclass_or_a_copy_of_a_layer_governs_as_it_does(talk, make):
+    pay, paid = payments()
+    clerk = FACTORIES["ours"](replying(paying), [pay])
+    with pytest.raises(AgentConfigError, match="needs approval"):
+        talk(with_a_hook("ours", clerk, "before_agent", [make("pay")], [pay])[0]).send("你好")
+    assert len(talk(team("ours", [make("pay")], [pay])[0]).send("付 5").pending) == 1
+    assert paid == []
+
+
+@pytest.mark.parametrize("wrap", [lambda pay: pay, lambda pay: pay.with_retry()])
+def test_a_hook_may_invoke_a_gated_tool_itself(talk, wrap):
+    pay, paid = payments()
+    charge = wrap(pay).invoke
+    fee = create_middleware("fee", before_agent=lambda *_: charge({"amount": 1}) and None)
     assert talk(build(["好。"], fee, *guarded(), tools=[pay])).send("你好").pending == []
     assert paid == [1]
