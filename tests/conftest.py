@@ -1,7 +1,7 @@
 import gc
 import os
 from collections import Counter, defaultdict
-from zlib import crc32
+from hashlib import sha256
 
 import pytest
 
@@ -10,19 +10,27 @@ from tests.support import MODES, Chat, missing
 
 pytest_plugins = ["agentkit.testing", "pytester"]
 
+CASES_IN_THE_SHORT_RUN = 4
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run one case of each test not slow")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
+    """Mark as slow all but a few cases of each test, or for --quick keep just one."""
+    tests = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    for cases in tests.values():
+        # Other cases of each test, so that every database and way of calling gets its turn.
+        cases.sort(key=lambda case: sha256(case.nodeid.encode()).digest())
+        for case in cases[CASES_IN_THE_SHORT_RUN:]:
+            case.add_marker(pytest.mark.slow)
     if config.getoption("quick"):
-        cases = defaultdict(list)
-        for item in items:
-            if not item.get_closest_marker("slow"):
-                cases[item.nodeid.partition("[")[0]].append(item)
-        # Another case of each, so that every database and way of calling gets its turn.
-        items[:] = [each[crc32(name.encode()) % len(each)] for name, each in cases.items()]
+        items[:] = [cases[0] for cases in tests.values()]
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -34,6 +42,7 @@ def pytest_terminal_summary(terminalreporter):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk all that LangChain has imported
+    gc.set_threshold(20_000)  # building an agent makes thousands of objects that stay
 
 
 @pytest.fixture(autouse=True)
