@@ -1,7 +1,8 @@
 """The middleware pack. Each one also works in LangChain's own `create_agent`."""
 
 from .approval import ApprovalMiddleware, ApprovalRule
-from .audit import AuditMiddleware, AuditState, JsonLinesSink, audit_table
+from .audit import AuditMiddleware, AuditState
+from .audit_output import JsonLinesSink, audit_table
 from .client_tool import ClientToolMiddleware
 from .hook_trace import HookTraceMiddleware
 from .pii_redaction import PIIRedactionMiddleware, detect_pii
